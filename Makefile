@@ -1,0 +1,49 @@
+# Needs Python 3.10 or later, Rust and make. Everything else is installed under .venv/.
+PYTHON ?= python3
+TOOLS := .venv/tools/bin
+
+.PHONY: demo test lint format bench wheel clean
+.PRECIOUS: .venv/%/.installed
+
+demo: build-demo
+	.venv/demo/bin/python examples/demo.py
+
+test: build-torch build-tf
+	cargo test --package fastcollate-core
+	.venv/torch/bin/python -m pytest -q -n 2
+	.venv/tf/bin/python -m pytest -q -n 2
+
+lint: .venv/torch/.installed
+	cargo fmt --check
+	PYO3_PYTHON=$(CURDIR)/.venv/torch/bin/python cargo clippy --all-targets -- -D warnings
+	.venv/torch/bin/ruff check
+	.venv/torch/bin/ruff format --check
+	.venv/torch/bin/mypy
+
+format: .venv/torch/.installed
+	cargo fmt
+	.venv/torch/bin/ruff check --fix-only
+	.venv/torch/bin/ruff format
+
+bench: build-torch
+	.venv/torch/bin/python -m pytest -q benches $(ARGS)
+
+wheel: $(TOOLS)/uv
+	$(TOOLS)/maturin build --release --interpreter $(PYTHON) --out dist
+
+clean:
+	rm -rf .venv target dist python/fastcollate/*.so
+
+# All the environments share one interpreter, so one build serves them.
+build-%: .venv/%/.installed
+	PYO3_PYTHON=$(CURDIR)/$(TOOLS)/python VIRTUAL_ENV=$(CURDIR)/.venv/$* PATH="$(CURDIR)/$(TOOLS):$$PATH" \
+		maturin develop --release --uv
+
+.venv/%/.installed: pyproject.toml $(TOOLS)/uv
+	$(TOOLS)/uv venv --quiet --allow-existing --python $(TOOLS)/python $(@D)
+	$(TOOLS)/uv pip install --quiet --python $(@D) --group $*
+	touch $@
+
+$(TOOLS)/uv:
+	$(PYTHON) -m venv .venv/tools
+	$(TOOLS)/pip install --quiet uv maturin

@@ -1,0 +1,1 @@
+"""Types of the Rust extension. Private: the public API is `fastcollate.__all__`."""
