@@ -26,7 +26,7 @@ format: .venv/torch/.installed
 	.venv/torch/bin/ruff format
 
 bench: build-torch
-	.venv/torch/bin/python -m pytest -q benches $(ARGS)
+	.venv/torch/bin/python -m pytest -q benches --benchmark-quiet $(ARGS)
 
 wheel: $(TOOLS)/uv
 	$(TOOLS)/maturin build --release --interpreter $(PYTHON) --out dist

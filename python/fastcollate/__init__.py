@@ -1,3 +1,38 @@
 """Fast, checked collators that turn tokenized rows into training batches."""
 
-__all__: list[str] = []
+from fastcollate._native import __version__ as __version__
+from fastcollate.batch import Batch
+from fastcollate.collators.base import DataCollatorMixin
+from fastcollate.collators.default import DefaultDataCollator, default_data_collator
+from fastcollate.collators.flattening import DataCollatorWithFlattening
+from fastcollate.collators.language_modeling import DataCollatorForLanguageModeling
+from fastcollate.collators.multiple_choice import DataCollatorForMultipleChoice
+from fastcollate.collators.padding import DataCollatorWithPadding
+from fastcollate.collators.permutation import DataCollatorForPermutationLanguageModeling
+from fastcollate.collators.replies import DataCollatorForCompletionOnlyLM
+from fastcollate.collators.seq2seq import DataCollatorForSeq2Seq
+from fastcollate.collators.spans import DataCollatorForSpanCorruption
+from fastcollate.collators.token_classification import DataCollatorForTokenClassification
+from fastcollate.collators.whole_words import DataCollatorForWholeWordMask
+from fastcollate.gathering import gather
+from fastcollate.padding import pad, pad_batch
+
+__all__ = [
+    "Batch",
+    "DataCollatorForCompletionOnlyLM",
+    "DataCollatorForLanguageModeling",
+    "DataCollatorForMultipleChoice",
+    "DataCollatorForPermutationLanguageModeling",
+    "DataCollatorForSeq2Seq",
+    "DataCollatorForSpanCorruption",
+    "DataCollatorForTokenClassification",
+    "DataCollatorForWholeWordMask",
+    "DataCollatorMixin",
+    "DataCollatorWithFlattening",
+    "DataCollatorWithPadding",
+    "DefaultDataCollator",
+    "default_data_collator",
+    "gather",
+    "pad",
+    "pad_batch",
+]

@@ -1,6 +1,44 @@
 //! `fastcollate._native`: reads Python's rows, runs the kernels, and returns NumPy arrays.
 
+mod collate;
+mod counter;
+mod error;
+mod framework;
+mod input;
+mod objectives;
+mod output;
+mod transfer;
+
 use pyo3::prelude::*;
 
 #[pymodule]
-mod _native {}
+mod _native {
+    #[pymodule_export]
+    use crate::{
+        collate::{
+            choices::pad_choices,
+            flatten::flatten,
+            padding::{Padded, pad_columns},
+            plain::{cast, columns, pad},
+            stack::stack,
+        },
+        counter::fetch_add,
+        objectives::{
+            causal::{causal_labels, hide_labels},
+            permutation::permute,
+            replies::{Marker, Spelling, reply_labels},
+            spans::{corrupt_spans, corrupted_length},
+            tokens::mask_tokens,
+        },
+        transfer::{shrink, unshrink},
+    };
+    use pyo3::prelude::*;
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        // rust-numpy panics if it meets a missing NumPy later.
+        module.py().import("numpy")?;
+        module.add("READS_INTEGERS_DIRECTLY", crate::input::pylong::verify_layout(module.py())?)?;
+        module.add("__version__", env!("CARGO_PKG_VERSION"))
+    }
+}

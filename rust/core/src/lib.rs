@@ -1,3 +1,20 @@
 //! The kernels of fastcollate. They know nothing of Python, and write into the caller's slices.
+//!
+//! A *row* is one example, a *column* one key across rows, and a *cell* one row's value in one
+//! column. A batch's *width* is its padded length.
 
 #![forbid(unsafe_code)]
+
+pub mod convert;
+pub mod element;
+pub mod error;
+pub mod flatten;
+pub mod layout;
+pub mod mask;
+pub mod rng;
+pub mod shape;
+pub mod simd;
+pub mod typing;
+pub mod width;
+
+pub use error::{Error, Result};

@@ -1,0 +1,68 @@
+"""What all collators share: the choice of framework, and warnings given once."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from fastcollate import frameworks
+from fastcollate.batch import Batch
+
+_CALLS = {"pt": "torch_call", "np": "numpy_call", "tf": "tf_call", "jax": "jax_call"}
+
+
+class DataCollatorMixin:
+    """Sends a call to `torch_call`, `numpy_call`, `tf_call` or `jax_call`, by `return_tensors`.
+
+    >>> class Count(DataCollatorMixin):
+    ...     return_tensors = "np"
+    ...     def numpy_call(self, features):
+    ...         return {"rows": len(features)}
+    >>> Count()([{}, {}])
+    {'rows': 2}
+    """
+
+    return_tensors: Any
+
+    def __call__(self, features: Any, return_tensors: str | None = None) -> Any:
+        chosen = self.return_tensors if return_tensors is None else return_tensors
+        return getattr(self, _CALLS[frameworks.name_of(chosen)])(features)
+
+
+class Collator(DataCollatorMixin):
+    """Serves every framework from one `_columns`.
+
+    It has no `__init__` or `__post_init__`, since users' dataclasses replace both.
+    """
+
+    def torch_call(self, features: Any) -> Batch:
+        return self._collate(features, "pt")
+
+    def numpy_call(self, features: Any) -> Batch:
+        return self._collate(features, "np")
+
+    def tf_call(self, features: Any) -> Batch:
+        return self._collate(features, "tf")
+
+    def jax_call(self, features: Any) -> Batch:
+        return self._collate(features, "jax")
+
+    def _collate(self, rows: Any, framework: str) -> Batch:
+        return frameworks.deliver(self._columns(rows, framework), framework)
+
+    def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
+        """The batch as NumPy arrays in the framework's dtypes."""
+        raise NotImplementedError
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        warned = vars(self).setdefault("_warned", set())
+        if topic not in warned:
+            warnings.warn(message, stacklevel=2)
+            # Not reached if warnings are errors, so that a failed call changes nothing.
+            warned.add(topic)
+
+
+def move_last(columns: dict[str, Any], name: str, new_name: str | None = None) -> None:
+    """Makes a column the last one, if there is one of that name."""
+    if name in columns:
+        columns[new_name or name] = columns.pop(name)

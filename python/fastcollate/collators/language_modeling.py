@@ -1,0 +1,189 @@
+"""Masked and causal language modelling."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from fastcollate import _native, frameworks
+from fastcollate.collators import causal
+from fastcollate.collators.layout import Layout, PadValues, Task, count, layout_of
+from fastcollate.collators.objective import RandomCollator, widen
+from fastcollate.masking.seeds import Draws
+from fastcollate.masking.tokens import Masking, mask_id, probability, replacement
+
+
+@dataclass
+class DataCollatorForLanguageModeling(RandomCollator):
+    """Pads the rows and labels them: masked tokens or words, or with `mlm=False` every token.
+
+    >>> collator = DataCollatorForLanguageModeling(tokenizer, mlm=False, return_tensors="np")
+    >>> collator([{"input_ids": [7, 8]}, {"input_ids": [9]}]).labels.tolist()
+    [[7, 8], [9, -100]]
+    """
+
+    tokenizer: Any
+    mlm: bool = True
+    whole_word_mask: bool = False
+    mlm_probability: float | None = 0.15
+    mask_replace_prob: float = 0.8
+    random_replace_prob: float = 0.1
+    pad_to_multiple_of: int | None = None
+    return_tensors: str = "pt"
+    seed: int | None = None
+    _: KW_ONLY
+    per_example: bool = False
+    min_masked: int = 0
+    keep_eos: bool = False
+    keep_labels: bool | None = None
+    loss_mask: str | None = None
+    pad_to_buckets: Sequence[int] | None = None
+    pad_values: PadValues | None = None
+    columns: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.whole_word_mask and not self.mlm:
+            raise ValueError("whole_word_mask=True needs mlm=True")
+        replacement(self.mask_replace_prob, self.random_replace_prob)
+        if self.whole_word_mask and self.mask_replace_prob < 1:
+            warnings.warn(
+                "whole_word_mask=True replaces every target with the mask token, as transformers "
+                "does. Pass mask_replace_prob=1, random_replace_prob=0 to silence this, or use "
+                "DataCollatorForWholeWordMask to keep those probabilities",
+                stacklevel=3,
+            )
+            self.mask_replace_prob, self.random_replace_prob = 1.0, 0.0
+        if self.mlm:
+            self._masking("tokens")
+
+    def _masking(self, words: str) -> Masking:
+        if self.keep_labels or self.loss_mask is not None:
+            raise ValueError("keep_labels and loss_mask are for causal training; pass mlm=False")
+        return Masking(
+            mask_id(self.tokenizer),
+            probability("mlm_probability", self.mlm_probability),
+            *replacement(self.mask_replace_prob, self.random_replace_prob),
+            count("min_masked", self.min_masked, least=0),
+            words,
+        )
+
+    def _layout(self) -> Layout:
+        pad_values = self.pad_values
+        if self.loss_mask is not None:
+            pad_values = {**(pad_values or {}), self.loss_mask: 0}
+        return layout_of(
+            self.tokenizer,
+            self._warn_once,
+            multiple_of=self.pad_to_multiple_of,
+            buckets=self.pad_to_buckets,
+            pad_values=pad_values,
+            fields=self.columns,
+        )
+
+    def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
+        task: Task = "objective_on_labels" if self.keep_labels else "objective"
+        if self.mlm or (self.keep_labels is not None and not self.keep_labels):
+            task = "relabelling"
+        layout = self._layout()
+        # transformers 4.57 masks in int64 for TensorFlow, and leaves the other columns in int32.
+        padded = self._pad(rows, layout, framework, task, is_long=bool(self.mlm))
+        columns = padded.columns
+        narrow = widen(columns, framework)
+        if not self.mlm:
+            pad_id = None if self.keep_eos else layout.pad_id
+            causal.label(padded, pad_id, self.keep_labels, self.loss_mask, self._warn_once)
+        elif hook := self._overridden_hook(framework, DataCollatorForLanguageModeling):
+            self._call_hook(hook, columns, framework)
+            narrow = None
+        else:
+            self._mask(padded, framework)
+        columns.pop("special_tokens_mask", None)
+        columns.pop("offset_mapping", None)
+        if narrow is not None and narrow.kind == "i":
+            self._restore(columns, narrow, framework)
+        return columns
+
+    def _restore(self, columns: dict[str, Any], dtype: np.dtype[Any], framework: str) -> None:
+        """Gives bare rows their small dtype back, if no mask could ever overflow it."""
+        if not self.mlm or len(self._vocabulary(False).flags) - 1 <= np.iinfo(dtype).max:
+            for name in ("input_ids", "labels"):
+                columns[name] = _native.cast(name, columns[name], framework, dtype)
+
+    def _words(self, columns: dict[str, Any]) -> str:
+        if not self.whole_word_mask:
+            return "tokens"
+        return next((name for name in ("word_ids", "offset_mapping") if name in columns), "markers")
+
+    def _mask(self, padded: _native.Padded, framework: str) -> None:
+        masking = self._masking(self._words(padded.columns))
+        known = self._vocabulary(masking.words in ("markers", "budget"))
+        self._run(framework, lambda draws: _native.mask_tokens(padded, masking, known, draws))
+        if masking.words == "word_ids":
+            del padded.columns["word_ids"]
+
+    def torch_mask_tokens(
+        self, inputs: Any, special_tokens_mask: Any = None, offset_mapping: Any = None
+    ) -> tuple[Any, Any]:
+        """Masks padded ids in place, and returns them with their labels. May be overridden."""
+        ids, labels = self._mask_array(inputs, special_tokens_mask, offset_mapping, "pt")
+        wrap = frameworks.wrapper("pt")
+        return inputs.copy_(wrap(ids)), wrap(labels).to(inputs)
+
+    def numpy_mask_tokens(
+        self, inputs: Any, special_tokens_mask: Any = None, offset_mapping: Any = None
+    ) -> tuple[Any, Any]:
+        """`torch_mask_tokens` for NumPy."""
+        ids, labels = self._mask_array(inputs, special_tokens_mask, offset_mapping, "np")
+        inputs[...] = ids
+        return inputs, labels.astype(inputs.dtype, copy=False)
+
+    def _mask_array(self, ids: Any, special: Any, offsets: Any, framework: str) -> tuple[Any, Any]:
+        given = _native.cast("input_ids", ids, framework)
+        if given.dtype.kind != "i" or np.iinfo(given.dtype).max < len(
+            self._vocabulary(False).flags
+        ):
+            raise ValueError(
+                f"input_ids of {given.dtype} can't hold -100 and every token; use int64"
+            )
+        columns = {"input_ids": given.reshape(-1, given.shape[-1] if given.size else 1)}
+        widen(columns, framework)
+        optional = {"special_tokens_mask": special, "offset_mapping": offsets}
+        columns |= {name: column for name, column in optional.items() if column is not None}
+        self._mask(_native.Padded(columns), framework)
+        return columns["input_ids"].reshape(given.shape), columns["labels"].reshape(given.shape)
+
+    def _call_hook(self, hook: Any, columns: dict[str, Any], framework: str) -> None:
+        wrap = frameworks.wrapper(framework)
+        options = {
+            name: wrap(columns[name]) if name in columns else None
+            for name in ("special_tokens_mask", "offset_mapping")
+        }
+        # Overrides written for transformers 4 don't take the offsets.
+        parameters = inspect.signature(hook).parameters
+        if not any(
+            p.name == "offset_mapping" or p.kind is p.VAR_KEYWORD for p in parameters.values()
+        ):
+            del options["offset_mapping"]
+        if self.seed is not None:
+            self.create_rng(framework)
+        columns["input_ids"], columns["labels"] = hook(wrap(columns["input_ids"]), **options)
+        if self.whole_word_mask:
+            columns.pop("word_ids", None)
+
+    def create_rng(self, return_tensors: str | None = None) -> None:
+        """Sets `generator` from the seeded stream, for subclasses that draw their own masks."""
+        framework = frameworks.name_of(return_tensors or self.return_tensors)
+
+        def create(draws: Draws) -> None:
+            self.generator = np.random.default_rng([part or 0 for part in draws])
+            if framework == "pt":
+                import torch
+
+                self.generator = torch.Generator().manual_seed(int(self.generator.integers(2**63)))
+
+        self._stream.spend(framework, False, create)

@@ -1,0 +1,148 @@
+"""Turns a collator's fields and its tokenizer's attributes into the extension's options.
+
+Both may change between batches, so this runs on every call and must stay cheap.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+# What the labels are. `Task` in the bindings explains each.
+Task = Literal[
+    "any",
+    "tagging",
+    "sequences",
+    "decoding",
+    "objective",
+    "objective_on_labels",
+    "relabelling",
+    "ids_only",
+]
+PadValues = Mapping[str, float | None]
+# Takes a topic and a message.
+Warn = Callable[[str, str], None]
+# Whether to pad at all, the fixed width, the buckets, and the multiple to round up to.
+Width = tuple[bool, int | None, Sequence[int] | None, int]
+
+# Larger counts mean the same as this one, and would overflow on their way to Rust.
+_HUGE = 2**31
+
+
+class Layout(NamedTuple):
+    main: str
+    pad_id: Any
+    pad_type_id: Any
+    is_left: bool
+    adds_mask: bool
+    width: Width
+    # Whether the fixed width is the tokenizer's `model_max_length`, which labels do not follow.
+    is_model_width: bool
+    # The length to truncate to, and whether from the left.
+    cut: tuple[int, bool] | None
+    pad_values: dict[str, float | None] | None
+    fields: Sequence[str] | None
+
+
+def count(option: str, value: Any, least: int = 1) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = least - 1
+    if number < least:
+        raise ValueError(f"{option} must be an integer of at least {least}, not {value!r}")
+    return min(number, _HUGE)
+
+
+def is_left(option: str, side: Any) -> bool:
+    if side != "right" and side != "left":
+        raise ValueError(f"{option} must be 'left' or 'right', not {side!r}")
+    return bool(side == "left")
+
+
+def width_of(multiple_of: Any, buckets: Any, pads: bool = True, fixed: int | None = None) -> Width:
+    if buckets is not None:
+        if not pads or fixed is not None:
+            raise ValueError("pad_to_buckets chooses the width, so it needs padding=True")
+        if not hasattr(buckets, "__len__") or len(buckets) == 0:
+            raise ValueError(f"pad_to_buckets must be a sequence of widths, not {buckets!r}")
+        buckets = [count("each of pad_to_buckets", bucket) for bucket in buckets]
+    multiple = 1 if multiple_of is None else count("pad_to_multiple_of", multiple_of)
+    return pads, fixed, buckets, multiple
+
+
+def layout_of(
+    tokenizer: Any,
+    warn: Warn,
+    padding: Any = True,
+    max_length: int | None = None,
+    multiple_of: int | None = None,
+    truncation: Any = False,
+    buckets: Sequence[int] | None = None,
+    pad_values: PadValues | None = None,
+    fields: Sequence[str] | None = None,
+) -> Layout:
+    try:
+        pad_id = tokenizer.pad_token_id
+    except AttributeError:
+        if not callable(getattr(tokenizer, "pad", None)):
+            raise ValueError(
+                f"a {type(tokenizer).__name__} has no pad_token_id; pass a tokenizer, "
+                "such as processor.tokenizer"
+            ) from None
+        pad_id = None
+    if padding is True and max_length is None and not truncation:
+        pads, fixed, cut = True, None, None
+    else:
+        pads, fixed, cut = _limits(tokenizer, warn, padding, max_length, truncation)
+    names = getattr(tokenizer, "model_input_names", ("input_ids", "attention_mask"))
+    # As `Layout(...)`, without the cost of its Python constructor.
+    return tuple.__new__(
+        Layout,
+        (
+            names[0],
+            None if pad_id is None or pad_id < 0 else pad_id,
+            getattr(tokenizer, "pad_token_type_id", 0),
+            is_left("padding_side", getattr(tokenizer, "padding_side", "right")),
+            "attention_mask" in names,
+            width_of(multiple_of, buckets, pads, fixed),
+            fixed is not None and max_length is None,
+            cut,
+            None if pad_values is None else dict(pad_values),
+            fields,
+        ),
+    )
+
+
+def _limits(
+    tokenizer: Any, warn: Warn, padding: Any, max_length: int | None, truncation: Any
+) -> tuple[bool, int | None, tuple[int, bool] | None]:
+    # `padding` may be a member of transformers' `PaddingStrategy`.
+    strategy = getattr(padding, "value", padding)
+    if strategy not in (True, False, "longest", "max_length", "do_not_pad"):
+        raise ValueError(
+            f"padding must be True, False, 'longest', 'max_length' or 'do_not_pad', not {padding!r}"
+        )
+    if truncation not in (True, False, None):
+        raise ValueError(f"truncation must be True or False, not {truncation!r}")
+    pads = strategy not in (False, "do_not_pad")
+    if strategy != "max_length" and not truncation:
+        if padding is True:
+            warn(
+                "max_length",
+                "max_length has no effect here; set padding='max_length' to pad to it, "
+                "or truncation=True to cut rows to it",
+            )
+        return pads, None, None
+
+    if max_length is not None:
+        limit = count("max_length", max_length, least=0)
+    else:
+        limit = int(getattr(tokenizer, "model_max_length", _HUGE))
+        # transformers marks a model without a limit by a huge number, and then doesn't pad.
+        if limit >= _HUGE:
+            return pads and strategy != "max_length", None, None
+    side = getattr(tokenizer, "truncation_side", "right")
+    cut = (limit, is_left("truncation_side", side)) if truncation else None
+    return pads, limit if strategy == "max_length" else None, cut

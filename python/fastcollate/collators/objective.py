@@ -1,0 +1,112 @@
+"""What the collators with a training objective share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fastcollate import _native
+from fastcollate.batch import Batch
+from fastcollate.collators.base import Collator
+from fastcollate.collators.layout import Layout, Task
+from fastcollate.collators.padder import pad_rows
+from fastcollate.masking import vocabulary
+from fastcollate.masking.seeds import Draws, Stream
+
+T = TypeVar("T")
+
+# Both are made again when they are needed.
+_NOT_PICKLED = ("_cache", "generator")
+_HOOKS = {"pt": "torch_mask_tokens", "np": "numpy_mask_tokens"}
+
+
+class ObjectiveCollator(Collator):
+    tokenizer: Any
+
+    def _pad(
+        self, rows: Any, layout: Layout, framework: str, task: Task, is_long: bool = False
+    ) -> _native.Padded:
+        warn = self._warn_once
+        return pad_rows(self.tokenizer, rows, layout, framework, warn, task, None, is_long)
+
+    def _collate(self, rows: Any, framework: str) -> Batch:
+        batch = super()._collate(rows, framework)
+        # Bare rows on an accelerator give a batch there, as in transformers.
+        if framework == "pt" and (type(rows) in (list, tuple) or hasattr(rows, "is_cpu")):
+            first = rows[0]
+            if type(first) is not dict and not getattr(first, "is_cpu", True):
+                batch.to(first.device)
+        return batch
+
+    def _cached(self, name: str, key: Hashable, build: Callable[[], T]) -> T:
+        """What `build` returns, kept for as long as `key` stays equal."""
+        cache: dict[str, tuple[Hashable, T]] = vars(self).setdefault("_cache", {})
+        entry = cache.get(name)
+        if entry is None or entry[0] != key:
+            entry = cache[name] = (key, build())
+        return entry[1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
+
+
+def long_of(framework: str) -> np.dtype[Any]:
+    return np.dtype(np.int32 if framework == "jax" else np.int64)
+
+
+def widen(columns: dict[str, Any], framework: str) -> np.dtype[Any] | None:
+    """Gives the ids a type that the kernels have. Returns the one they had, if that was another."""
+    ids = columns["input_ids"]
+    if ids.dtype.kind == "i" and ids.itemsize >= 4:
+        return None
+    columns["input_ids"] = _native.cast("input_ids", ids, framework, long_of(framework))
+    dtype: np.dtype[Any] = ids.dtype
+    return dtype
+
+
+class RandomCollator(ObjectiveCollator):
+    """A collator that draws masks, with the methods that make them reproducible."""
+
+    seed: int | None
+    per_example: bool
+    _stream: Stream
+    # Subclasses written for transformers draw from it. Our own masks don't.
+    generator: Any = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # The stream must exist before workers start, even if a subclass skips `__post_init__`.
+        if name == "seed":
+            super().__setattr__("_stream", Stream(value))
+        super().__setattr__(name, value)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Starts an epoch's masks from their beginning, here and in this collator's workers."""
+        self._stream.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the stream of masks stands, as plain values that JSON can hold."""
+        return self._stream.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continues from a `state_dict()` of a collator with the same seed."""
+        self._stream.load_state_dict(state)
+
+    def _run(self, framework: str, kernel: Callable[[Draws], None]) -> None:
+        """Calls `kernel` with the next batch's random numbers, which are put back if it fails."""
+        self._stream.spend(framework, self.per_example, kernel)
+
+    def _vocabulary(self, with_words: bool) -> vocabulary.Vocabulary:
+        return self._cached(
+            "words" if with_words else "tokens",
+            vocabulary.signature(self.tokenizer),
+            lambda: vocabulary.describe(self.tokenizer, with_words),
+        )
+
+    def _overridden_hook(self, framework: str, base: type) -> Any:
+        """A subclass's own `torch_mask_tokens` or `numpy_mask_tokens`, if it has one."""
+        if framework not in _HOOKS:
+            return None
+        hook = getattr(self, _HOOKS[framework])
+        return None if getattr(hook, "__func__", None) is getattr(base, _HOOKS[framework]) else hook

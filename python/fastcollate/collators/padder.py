@@ -1,0 +1,73 @@
+"""Pads rows for a tokenizer: in Rust, unless the tokenizer has its own way."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from fastcollate import _native
+from fastcollate.collators import own_pad
+from fastcollate.collators.base import Collator
+from fastcollate.collators.layout import Layout, PadValues, Task, Warn, layout_of
+
+
+def pad_rows(
+    tokenizer: Any,
+    rows: Any,
+    layout: Layout,
+    framework: str,
+    warn: Warn,
+    task: Task = "any",
+    label_pad: int | None = None,
+    is_long: bool = False,
+) -> _native.Padded:
+    if task != "ids_only" and own_pad.is_overridden(tokenizer):
+        return own_pad.pad_rows(tokenizer, rows, layout, framework, task, label_pad)
+    padded = _native.pad_columns(rows, layout, framework, task, label_pad, is_long)
+    warn_of_ambiguous(padded, layout, warn)
+    return padded
+
+
+def warn_of_ambiguous(padded: _native.Padded, layout: Layout, warn: Warn) -> None:
+    for name in padded.ambiguous:
+        warn(
+            f"column {name}",
+            f"column {name!r} is as long as {layout.main} in every row, and was stacked while "
+            f"{layout.main} was padded. Pass pad_values={{{name!r}: 0}} if it has a value for "
+            f"each token, or pad_values={{{name!r}: None}} if not",
+        )
+
+
+class PaddingCollator(Collator):
+    """A collator with transformers' padding fields and ours.
+
+    Each dataclass declares them itself, so that they come in transformers' order.
+    """
+
+    tokenizer: Any
+    padding: Any
+    max_length: int | None
+    pad_to_multiple_of: int | None
+    truncation: bool
+    pad_to_buckets: Sequence[int] | None
+    pad_values: PadValues | None
+    columns: Sequence[str] | None
+
+    def _layout(self) -> Layout:
+        return layout_of(
+            self.tokenizer,
+            self._warn_once,
+            self.padding,
+            self.max_length,
+            self.pad_to_multiple_of,
+            self.truncation,
+            self.pad_to_buckets,
+            self.pad_values,
+            self.columns,
+        )
+
+    def _pad(
+        self, rows: Any, framework: str, task: Task, label_pad: int | None = None
+    ) -> dict[str, Any]:
+        layout, warn = self._layout(), self._warn_once
+        return pad_rows(self.tokenizer, rows, layout, framework, warn, task, label_pad).columns

@@ -1,0 +1,50 @@
+"""Pads rows to one width."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from fastcollate.collators.base import move_last
+from fastcollate.collators.layout import PadValues
+from fastcollate.collators.padder import PaddingCollator
+from fastcollate.padding import pad_as_given
+
+
+@dataclass
+class DataCollatorWithPadding(PaddingCollator):
+    """Pads `input_ids` and every per-token column. `label` or `label_ids` becomes `labels`.
+
+    >>> collator = DataCollatorWithPadding(tokenizer, return_tensors="np")
+    >>> collator([{"input_ids": [7, 8], "label": 1}, {"input_ids": [9], "label": 0}]).attention_mask
+    array([[1, 1],
+           [1, 0]])
+    """
+
+    tokenizer: Any
+    padding: Any = True
+    max_length: int | None = None
+    pad_to_multiple_of: int | None = None
+    return_tensors: str | None = "pt"
+    _: KW_ONLY
+    truncation: bool = False
+    pad_to_buckets: Sequence[int] | None = None
+    pad_values: PadValues | None = None
+    columns: Sequence[str] | None = None
+
+    def __call__(self, features: Any, return_tensors: str | None = None) -> Any:
+        if return_tensors is None and self.return_tensors is None:
+            return _name_labels(
+                pad_as_given(self.tokenizer, features, self._layout(), self._warn_once)
+            )
+        return super().__call__(features, return_tensors)
+
+    def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
+        return _name_labels(self._pad(rows, framework, "any"))
+
+
+def _name_labels(columns: dict[str, Any]) -> dict[str, Any]:
+    move_last(columns, "label", "labels")
+    move_last(columns, "label_ids", "labels")
+    return columns

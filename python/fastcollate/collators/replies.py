@@ -1,0 +1,101 @@
+"""Loss on an assistant's replies only."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from fastcollate import _native
+from fastcollate.collators.flattening import DataCollatorWithFlattening
+from fastcollate.collators.layout import PadValues, layout_of
+from fastcollate.collators.objective import ObjectiveCollator, widen
+from fastcollate.masking.spelling import Speller, marker_of_ids
+
+_SHOWN_CHARACTERS = 1000
+
+
+@dataclass
+class DataCollatorForCompletionOnlyLM(ObjectiveCollator):
+    """Labels only what follows `response_template`, up to the next `instruction_template`.
+
+    A template is text, which is found however it was tokenized, or a list of token ids.
+
+    >>> collator = DataCollatorForCompletionOnlyLM("A:", tokenizer=tokenizer, return_tensors="np")
+    >>> labels = collator([tokenizer("Q: why? A: because")]).labels
+    >>> tokenizer.convert_ids_to_tokens(labels[labels != -100].tolist())
+    ['because', '[SEP]']
+    """
+
+    response_template: str | Sequence[int]
+    instruction_template: str | Sequence[int] | None = None
+    _: KW_ONLY
+    tokenizer: Any
+    mlm: bool = False
+    ignore_index: int = -100
+    padding_free: bool = False
+    pad_to_multiple_of: int | None = None
+    return_tensors: str = "pt"
+    pad_to_buckets: Sequence[int] | None = None
+    pad_values: PadValues | None = None
+    columns: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        self._markers()
+
+    def _markers(self) -> tuple[_native.Marker, _native.Marker | None]:
+        if self.mlm:
+            raise ValueError("replies are trained causally; pass mlm=False")
+        response, instruction = self.response_template, self.instruction_template
+        return (
+            self._marker("response_template", response),
+            None if instruction is None else self._marker("instruction_template", instruction),
+        )
+
+    def _marker(self, name: str, template: str | Sequence[int]) -> _native.Marker:
+        if not isinstance(template, str):
+            return marker_of_ids(name, template)
+        speller = self._cached("speller", self.tokenizer, lambda: Speller(self.tokenizer))
+        if speller.is_outdated():
+            vars(self).pop("_cache", None)
+            return self._marker(name, template)
+        return self._cached(name, (speller, template), lambda: speller.marker(name, template))
+
+    def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
+        layout = layout_of(
+            self.tokenizer,
+            self._warn_once,
+            multiple_of=self.pad_to_multiple_of,
+            buckets=self.pad_to_buckets,
+            pad_values=self.pad_values,
+            fields=self.columns,
+        )
+        if self.padding_free:
+            layout = layout._replace(pad_id=0, adds_mask=True)
+            # Bare rows get no attention mask, and flattening needs one.
+            rows = _native.columns(rows, layout.fields, layout.main)
+        padded = self._pad(rows, layout, framework, "relabelling")
+        columns = padded.columns
+        widen(columns, framework)
+        eos_id = getattr(self.tokenizer, "eos_token_id", None)
+        for row, ids in _native.reply_labels(padded, *self._markers(), eos_id, self.ignore_index):
+            self._warn_of_unmarked(row, ids)
+        columns.pop("special_tokens_mask", None)
+        columns.pop("offset_mapping", None)
+        return self._flatten(padded, framework) if self.padding_free else columns
+
+    def _flatten(self, padded: _native.Padded, framework: str) -> dict[str, Any]:
+        columns = {name: padded.columns[name] for name in ("input_ids", "labels", "attention_mask")}
+        options = DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+        return _native.flatten(columns, options, framework, self.ignore_index)[0]
+
+    def _warn_of_unmarked(self, row: int, ids: list[int]) -> None:
+        text = self.tokenizer.decode([index for index in ids if 0 <= index < 2**32])
+        if len(text) > _SHOWN_CHARACTERS:
+            text = f"{text[: _SHOWN_CHARACTERS // 2]} [...] {text[-_SHOWN_CHARACTERS // 2 :]}"
+        warnings.warn(
+            f"row {row} has no response_template {self.response_template!r}, so it gets no loss. "
+            f"It may have been truncated: {text!r}",
+            stacklevel=2,
+        )

@@ -1,0 +1,76 @@
+"""BERT's whole-word masking, with the interface that transformers 4.57 had."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from fastcollate import _native
+from fastcollate.collators.layout import count, layout_of
+from fastcollate.collators.objective import RandomCollator, widen
+from fastcollate.masking.tokens import Masking, mask_id, probability, replacement
+
+
+@dataclass
+class DataCollatorForWholeWordMask(RandomCollator):
+    """Masks words in random order while they fit `mlm_probability` of the row's length.
+
+    A row's `chinese_ref` lists the positions that continue a word. The batch has `input_ids` and
+    `labels` only.
+
+    >>> collator = DataCollatorForWholeWordMask(tokenizer, return_tensors="np", seed=0)
+    >>> int((collator([tokenizer("one two three four five")]).labels != -100).sum())
+    1
+    """
+
+    tokenizer: Any
+    mlm: bool = True
+    whole_word_mask: bool = False
+    mlm_probability: float | None = 0.15
+    mask_replace_prob: float = 0.8
+    random_replace_prob: float = 0.1
+    pad_to_multiple_of: int | None = None
+    tf_experimental_compile: bool = False
+    return_tensors: str = "pt"
+    seed: int | None = None
+    _: KW_ONLY
+    per_example: bool = False
+    min_masked: int = 0
+    pad_to_buckets: Sequence[int] | None = None
+    columns: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        self.mlm = self.whole_word_mask = True
+        self._masking()
+        self._vocabulary(with_words=True)
+
+    def _masking(self) -> Masking:
+        return Masking(
+            mask_id(self.tokenizer),
+            probability("mlm_probability", self.mlm_probability),
+            *replacement(self.mask_replace_prob, self.random_replace_prob),
+            count("min_masked", self.min_masked, least=0),
+            "budget",
+        )
+
+    def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
+        layout = layout_of(
+            self.tokenizer,
+            self._warn_once,
+            multiple_of=self.pad_to_multiple_of,
+            buckets=self.pad_to_buckets,
+            pad_values={"chinese_ref": -1},
+            fields=self.columns,
+        )
+        padded = self._pad(rows, layout, framework, "ids_only", is_long=True)
+        if padded.has_padding:
+            self._warn_once(
+                "attention_mask",
+                "DataCollatorForWholeWordMask returns no attention_mask, so the model attends to "
+                "the padding. DataCollatorForLanguageModeling(whole_word_mask=True) returns one",
+            )
+        widen(padded.columns, framework)
+        masking, known = self._masking(), self._vocabulary(with_words=True)
+        self._run(framework, lambda draws: _native.mask_tokens(padded, masking, known, draws))
+        return {name: padded.columns[name] for name in ("input_ids", "labels")}

@@ -1,0 +1,180 @@
+"""Collects an evaluation's outputs from every rank."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastcollate import _native, frameworks
+
+_USUAL_PADS = {"labels": -100, "label": -100, "label_ids": -100, "word_ids": -1}
+
+
+class Column(NamedTuple):
+    """One rank's part of a column, as it travels."""
+
+    # "pt", "np" or "list".
+    container: str
+    # The name of a tensor's dtype, which NumPy may lack.
+    dtype: str
+    # An array or a list for each step.
+    steps: list[Any]
+
+    def describe(self) -> str:
+        if self.container == "list":
+            return "a list"
+        kind = "tensors" if self.container == "pt" else "arrays"
+        return f"{self.steps[0].ndim}-D {kind} of {self.dtype}"
+
+
+def gather(
+    outputs: Iterable[Mapping[str, Any]],
+    *,
+    by: str | None = None,
+    pad_values: Mapping[str, float | None] | None = None,
+) -> dict[str, Any]:
+    """Joins every rank's per-step outputs into one dict, and returns it on every rank.
+
+    Tensors come back on the CPU. Columns of different widths are padded on the right: with their
+    entry in `pad_values`, else labels with -100 and others with 0. With `by`, the rows are sorted
+    by that column, and only the first of each value is kept, which drops a distributed sampler's
+    repeats. Without it they come rank by rank.
+
+    >>> steps = [
+    ...     {"index": np.array([1]), "tokens": np.array([[7, 8]]), "text": ["b"]},
+    ...     {"index": np.array([0, 1]), "tokens": np.array([[9], [7]]), "text": ["a", "b"]},
+    ... ]
+    >>> whole = gather(steps, by="index")
+    >>> whole["tokens"].tolist(), whole["text"]
+    ([[9, 0], [7, 8]], ['a', 'b'])
+    """
+    # A rank that raised by itself would leave the others waiting, so its error travels too.
+    part: dict[str, Column] | str
+    try:
+        part = _read(outputs)
+    except Exception as error:
+        part = str(error) if isinstance(error, ValueError) else repr(error)
+    columns = _merge(_exchange(part))
+    pads = {**_USUAL_PADS, **(pad_values or {})}
+    whole = {name: _join(name, column, pads.get(name, 0)) for name, column in columns.items()}
+    if by is not None and whole:
+        order = _order(by, whole)
+        whole = {
+            name: [cells[row] for row in order] if isinstance(cells, list) else cells[order]
+            for name, cells in whole.items()
+        }
+    for name, column in columns.items():
+        if column.container == "pt":
+            whole[name] = _as_tensor(whole[name], column.dtype)
+    return whole
+
+
+def _read(outputs: Iterable[Mapping[str, Any]]) -> dict[str, Column]:
+    steps = []
+    for number, step in enumerate(outputs):
+        if not isinstance(step, Mapping):
+            raise ValueError(f"step {number}: expected a dict, found a {type(step).__name__}")
+        columns = {name: _read_cells(number, name, cells) for name, cells in step.items()}
+        counts = {name: len(column.steps[0]) for name, column in columns.items()}
+        if len(set(counts.values())) > 1:
+            raise ValueError(f"step {number}: the columns differ in their number of rows: {counts}")
+        if any(counts.values()):
+            steps.append((f"step {number}", columns))
+    return _merge(steps)
+
+
+def _read_cells(step: int, name: str, cells: Any) -> Column:
+    torch = sys.modules.get("torch")
+    if isinstance(cells, list | tuple):
+        return Column("list", "", [list(cells)])
+    if getattr(cells, "ndim", 0) == 0:
+        raise ValueError(
+            f"step {step}, column {name!r}: a single {type(cells).__name__}, not one value for "
+            "each row; repeat it, or reduce it separately"
+        )
+    if torch and isinstance(cells, torch.Tensor):
+        dtype = str(cells.dtype).removeprefix("torch.")
+        return Column("pt", dtype, [_native.cast(name, cells, "np")])
+    array = np.asarray(cells)
+    if array.dtype.kind in "OSUT":
+        return Column("list", "", [array.tolist()])
+    return Column("np", array.dtype.name, [array])
+
+
+def _exchange(part: dict[str, Column] | str) -> list[tuple[str, dict[str, Column]]]:
+    parts: list[Any] = [part]
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        # Pickled here, so that an object that can't be is an error on every rank.
+        try:
+            payload = pickle.dumps(part)
+        except Exception as error:
+            payload = pickle.dumps(f"an output can't be sent to the other ranks: {error!r}")
+        parts = [None] * distributed.get_world_size()
+        distributed.all_gather_object(parts, payload)
+        parts = [pickle.loads(payload) for payload in parts]
+    for rank, found in enumerate(parts):
+        if isinstance(found, str):
+            raise ValueError(f"rank {rank}, {found}")
+    return [(f"rank {rank}", columns) for rank, columns in enumerate(parts) if columns]
+
+
+def _merge(parts: list[tuple[str, dict[str, Column]]]) -> dict[str, Column]:
+    """Chains the steps of parts that agree on their columns. Each part comes with its name."""
+    if not parts:
+        return {}
+    first, model = parts[0]
+    for source, columns in parts:
+        if columns.keys() != model.keys():
+            raise ValueError(f"{source} has the columns {list(columns)}, but {first} {list(model)}")
+        for name, column in columns.items():
+            if column.describe() != model[name].describe():
+                raise ValueError(
+                    f"{source}, column {name!r}: {column.describe()}, "
+                    f"but {first} has {model[name].describe()}"
+                )
+    return {
+        name: column._replace(steps=[step for _, part in parts for step in part[name].steps])
+        for name, column in model.items()
+    }
+
+
+def _join(name: str, column: Column, pad: float | None) -> Any:
+    if column.container == "list":
+        return [cell for step in column.steps for cell in step]
+    shapes = {step.shape[1:] for step in column.steps}
+    if len(shapes) == 1:
+        return np.concatenate(column.steps)
+    if pad is None:
+        raise ValueError(f"column {name!r}: its widths differ, and pad_values says never to pad it")
+    # `pad` picks a dtype that holds both the values and the pad value.
+    dtype = _native.pad([np.zeros(1, column.steps[0].dtype)], pad, False, 1, None).dtype
+    rows = sum(map(len, column.steps))
+    joined = np.full((rows, *map(max, zip(*shapes, strict=True))), pad, dtype)
+    start = 0
+    for step in column.steps:
+        joined[(slice(start, start + len(step)), *map(slice, step.shape[1:]))] = step
+        start += len(step)
+    return joined
+
+
+def _order(by: str, whole: dict[str, Any]) -> Any:
+    if by not in whole:
+        raise ValueError(f"by={by!r} names no column; the outputs have {list(whole)}")
+    keys = np.asarray(whole[by])
+    if keys.size != len(keys):
+        raise ValueError(
+            f"column {by!r}: sorting needs one value for each row, not {keys.shape[1:]}"
+        )
+    return np.unique(keys.reshape(-1), return_index=True)[1]
+
+
+def _as_tensor(array: Any, dtype: str) -> Any:
+    tensor = frameworks.wrapper("pt")(array)
+    # The types that NumPy lacks travelled as float32.
+    is_exotic = dtype.startswith(("bfloat", "float8"))
+    return tensor.to(getattr(sys.modules["torch"], dtype)) if is_exotic else tensor

@@ -1,0 +1,59 @@
+"""Carries a batch from a DataLoader's worker to the main process.
+
+torch sends each tensor as a file of shared memory, which costs far more than collating it and holds
+a file descriptor for as long as the tensor lives. So small batches go through the pipe as bytes,
+and large ones in one shared block.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from fastcollate import _native, frameworks
+from fastcollate.batch import Batch
+
+# The most bytes, after shrinking, that are faster through the pipe than through shared memory.
+PIPE_LIMIT = 1 << 20
+
+
+def send(batch: Batch) -> tuple[dict[str, Any], dict[str, tuple[Any, ...]], Any]:
+    """The columns that pickle as they are, the tensors sent as bytes, and those in a block."""
+    if "torch" not in sys.modules:
+        return dict(batch), {}, None
+    from fastcollate.frameworks import torch_block
+
+    tensors = torch_block.plain_tensors(batch)
+    others = {name: None if name in tensors else column for name, column in batch.items()}
+    shrunk = _shrink(tensors)
+    if shrunk is None:
+        return others, {}, torch_block.share(tensors)
+    return others, shrunk, None
+
+
+def _shrink(tensors: dict[str, Any]) -> dict[str, tuple[Any, ...]] | None:
+    shrunk: dict[str, tuple[Any, ...]] = {}
+    room = PIPE_LIMIT
+    for name, tensor in tensors.items():
+        array = tensor.numpy()
+        if (array.size if array.dtype == np.int64 else array.nbytes) > room:
+            return None
+        data, code = _native.shrink(array)
+        room -= len(data)
+        shrunk[name] = (data, code, array.dtype.char, array.shape)
+    return shrunk if room >= 0 else None
+
+
+def receive(columns: dict[str, Any], shrunk: dict[str, tuple[Any, ...]], block: Any) -> Batch:
+    frameworks.introduce()
+    batch = Batch(columns)
+    if shrunk:
+        wrap = frameworks.wrapper("pt")
+        batch.update({name: wrap(_native.unshrink(*column)) for name, column in shrunk.items()})
+    if block is not None:
+        from fastcollate.frameworks.torch_block import views
+
+        batch.update(views(*block))
+    return batch

@@ -1,0 +1,106 @@
+//! The default collator: stacks each column, and pads nothing.
+
+use fastcollate_core::element::{DType, Kind};
+use fastcollate_core::typing::{Leaf, Typing};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use super::padding::Planned;
+use crate::error::Result;
+use crate::framework::Framework;
+use crate::input::cells::Cells;
+use crate::input::table::{Column, Content, Naming, Table};
+use crate::input::value::{is_tensor, tensor_view};
+use crate::output::Dense;
+
+const ADVICE: &str = "pad the rows, or use DataCollatorWithPadding";
+
+#[pyfunction]
+pub fn stack<'py>(
+    rows: &Bound<'py, PyAny>,
+    fields: Option<Vec<Bound<'py, PyAny>>>,
+    framework: Framework,
+    keeps_strings: bool,
+) -> Result<Bound<'py, PyDict>> {
+    let py = rows.py();
+    let table = Table::read(rows, Naming { fields: fields.as_deref(), bare: None })?;
+    let names: &[&str] = match framework {
+        Framework::TensorFlow => &["label", "label_ids", "labels"],
+        _ => &["label", "label_ids"],
+    };
+    let mut plans = Vec::new();
+    if let Some(column) = names.iter().filter_map(|name| table.get(name)).find(|c| !c.is_blank()) {
+        let is_kept_text = keeps_strings && column.is_text();
+        let plan = if is_kept_text || column.name != "label" && is_left_to_torch(column, framework)?
+        {
+            Planned::Ready(column.to_list()?.into_any())
+        } else {
+            let mut labels = column.numbers()?;
+            let typing = label_typing(&mut labels, framework)?;
+            Planned::Dense(Dense::stacked(labels, typing, ADVICE)?)
+        };
+        plans.push((intern!(py, "labels").as_any(), plan));
+    }
+    for column in table.columns.iter().filter(|column| !names.contains(&column.name.as_str())) {
+        if column.is_blank() || column.is_text() && !keeps_strings {
+            continue;
+        }
+        let content = if is_left_to_torch(column, framework)? {
+            Content::Objects(column.to_list()?)
+        } else {
+            column.content()?
+        };
+        plans.push(match content {
+            Content::Objects(list) => (&column.key, Planned::Ready(list.into_any())),
+            Content::Numbers(cells) => {
+                (&column.key, Planned::Dense(Dense::stacked(cells, Typing::Keep, ADVICE)?))
+            }
+        });
+    }
+    let columns = PyDict::new(py);
+    for (key, plan) in plans {
+        match plan {
+            Planned::Ready(value) => columns.set_item(key, value)?,
+            Planned::Dense(dense) => {
+                columns.set_item(key, dense.finish(py, framework.dtypes())?)?;
+            }
+        }
+    }
+    Ok(columns)
+}
+
+/// Tensors that NumPy can't view keep their dtype, device and gradient through `torch.stack`.
+fn is_left_to_torch(column: &Column<'_>, framework: Framework) -> Result<bool> {
+    let first = column.first().filter(|_| framework == Framework::Torch);
+    Ok(match first {
+        Some(cell) => is_tensor(cell)? && tensor_view(cell).is_none(),
+        None => false,
+    })
+}
+
+fn label_typing(labels: &mut Cells<'_>, framework: Framework) -> Result<Typing> {
+    if framework == Framework::TensorFlow {
+        return Ok(Typing::Targets);
+    }
+    if labels.name == "label_ids" {
+        let keeps = labels.leaves.iter().all(|&leaf| framework.owns(leaf));
+        return Ok(if keeps { Typing::Keep } else { Typing::Targets });
+    }
+    if framework == Framework::Torch {
+        labels.squeeze_tensors()?;
+    }
+    // A sequence under `label` is for a multi-label loss, which takes floats. So is a NumPy bool.
+    let is_one_number = |labels: &Cells<'_>| {
+        let is_wrapped =
+            labels.shapes[0].dims().eq([1]) && labels.leaves.iter().all(|&l| framework.owns(l));
+        labels.shapes[0].depth() == 0 || is_wrapped
+    };
+    let is_numpy_bool =
+        labels.kind() == Kind::Bool && labels.leaves == [Leaf::NumPyScalar(DType::Bool)];
+    Ok(if is_one_number(labels) && !is_numpy_bool {
+        Typing::Targets
+    } else {
+        Typing::Exactly(DType::F32)
+    })
+}

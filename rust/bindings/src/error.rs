@@ -1,0 +1,36 @@
+//! The one place where the core's errors become Python's.
+
+use fastcollate_core::Error;
+use pyo3::exceptions::{PyMemoryError, PyValueError};
+use pyo3::prelude::*;
+
+pub type Result<T> = std::result::Result<T, Failure>;
+
+pub enum Failure {
+    Core(Box<Error>),
+    Python(PyErr),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Core(Box::new(error))
+    }
+}
+
+impl From<PyErr> for Failure {
+    fn from(error: PyErr) -> Self {
+        Self::Python(error)
+    }
+}
+
+impl From<Failure> for PyErr {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Python(error) => error,
+            Failure::Core(error) => match *error {
+                Error::OutOfMemory(_) => PyMemoryError::new_err(error.to_string()),
+                _ => PyValueError::new_err(error.to_string()),
+            },
+        }
+    }
+}

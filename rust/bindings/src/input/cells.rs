@@ -1,0 +1,197 @@
+//! A column of numbers: each cell with its shape, before any is copied.
+
+use std::ops::Range;
+
+use fastcollate_core::Error;
+use fastcollate_core::element::{Element, Kind, Scalar};
+use fastcollate_core::error::try_vec;
+use fastcollate_core::flatten::real_runs;
+use fastcollate_core::shape::Shape;
+use fastcollate_core::typing::Leaf;
+use numpy::PyUntypedArrayMethods;
+
+use super::copy::{Fault, Leniency, copy};
+use super::pylong::prefetch;
+use super::value::Value;
+use crate::error::Result;
+
+pub struct Cells<'py> {
+    pub name: String,
+    pub shapes: Vec<Shape>,
+    /// What the cells' first numbers came in, each once, in order of appearance.
+    pub leaves: Vec<Leaf>,
+    /// What `None` stands for inside a cell.
+    pub none: Option<Scalar>,
+    values: Vec<Value<'py>>,
+}
+
+/// What a cell turned out to hold.
+pub enum Holds<'py> {
+    Numbers,
+    /// An empty list, which suits a column of any type.
+    Nothing,
+    Other(Value<'py>),
+}
+
+impl<'py> Cells<'py> {
+    pub fn new(name: &str, rows: usize) -> Result<Self> {
+        // A tokenizer's `word_ids()` has `None` for special tokens.
+        let none = (name == "word_ids").then_some(Scalar::Int(-1));
+        let (shapes, values) = (try_vec(rows)?, try_vec(rows)?);
+        Ok(Self { name: name.into(), shapes, leaves: Vec::new(), none, values })
+    }
+
+    /// Adds the next row's cell. Its shape is that of its first items; `copy` checks the rest.
+    #[inline]
+    pub fn push(&mut self, value: Value<'py>) -> Result<Holds<'py>> {
+        let mut shape = Shape::default();
+        let holds =
+            self.descend(&value, &mut shape).map_err(|f| f.at(self.values.len(), &self.name))?;
+        self.shapes.push(shape);
+        self.values.push(value);
+        Ok(holds)
+    }
+
+    fn descend(
+        &mut self,
+        value: &Value<'py>,
+        shape: &mut Shape,
+    ) -> std::result::Result<Holds<'py>, Fault> {
+        let leaf = match value {
+            Value::Number(_, leaf) => *leaf,
+            Value::Array(array, _, leaf) => {
+                array.shape().iter().try_for_each(|&dim| shape.push(dim)).map_err(Fault::Bad)?;
+                // `np.array([])` is float64, which says nothing about the column.
+                if leaf.kind() == Kind::Float && array.is_empty() {
+                    return Ok(Holds::Nothing);
+                }
+                *leaf
+            }
+            Value::Items(_) => {
+                let length = value.length().unwrap_or(0);
+                shape.push(length).map_err(Fault::Bad)?;
+                return if length == 0 {
+                    Ok(Holds::Nothing)
+                } else {
+                    self.descend(&value.item(0)?, shape)
+                };
+            }
+            Value::None if self.none.is_some() && shape.depth() > 0 => Leaf::Python(Kind::Int),
+            Value::None | Value::Other(_) => return Ok(Holds::Other(value.clone())),
+        };
+        if !self.leaves.contains(&leaf) {
+            self.leaves.push(leaf);
+        }
+        Ok(Holds::Numbers)
+    }
+
+    pub fn kind(&self) -> Kind {
+        self.leaves.iter().map(|leaf| leaf.kind()).max().unwrap_or(Kind::Int)
+    }
+
+    pub fn lengths(&self) -> impl ExactSizeIterator<Item = usize> + Clone {
+        self.shapes.iter().map(Shape::length)
+    }
+
+    pub fn is_ragged(&self) -> bool {
+        self.shapes.iter().any(|shape| *shape != self.shapes[0])
+    }
+
+    /// Refuses cells of more than one dimension.
+    pub fn require_flat(&self) -> Result<()> {
+        let Some(row) = self.shapes.iter().position(|shape| shape.depth() > 1) else {
+            return Ok(());
+        };
+        let problem = format!(
+            "{}, not one sequence; name a tuple's fields with columns=(...), \
+             and give choices to DataCollatorForMultipleChoice",
+            self.shapes[row]
+        );
+        Err(Error::cell(row, &self.name, problem).into())
+    }
+
+    pub fn is_array(&self, row: usize) -> bool {
+        matches!(self.values[row], Value::Array(..))
+    }
+
+    /// Drops the first axis, of size 1, from the cells that `select` picks.
+    pub fn squeeze(&mut self, select: impl Fn(usize, &Shape) -> bool) -> Result<()> {
+        for (row, (shape, value)) in self.shapes.iter_mut().zip(&mut self.values).enumerate() {
+            if shape.length() == 1 && select(row, shape) {
+                *value = value.item(0).map_err(|fault| fault.at(row, &self.name))?;
+                *shape = shape.item();
+            }
+        }
+        Ok(())
+    }
+
+    /// torch reads a list of one-element tensors as a list of numbers.
+    pub fn squeeze_tensors(&mut self) -> Result<()> {
+        let are_tensors = self.leaves.iter().all(|leaf| matches!(leaf, Leaf::Tensor(_)));
+        if are_tensors && self.shapes.iter().all(|shape| shape.dims().eq([1])) {
+            self.squeeze(|_, _| true)?;
+        }
+        Ok(())
+    }
+
+    /// Makes each item of each cell a row of its own. Every cell must have `count` items.
+    pub fn split(&self, count: usize) -> Result<Self> {
+        let mut parts = Self::new(&self.name, self.values.len().saturating_mul(count))?;
+        for (row, value) in self.values.iter().enumerate() {
+            for at in 0..count {
+                let item =
+                    value.item(at).map_err(|fault| fault.at(row * count + at, &self.name))?;
+                parts.push(item)?;
+            }
+        }
+        Ok(parts)
+    }
+
+    #[inline]
+    pub fn copy<T: Element>(
+        &self,
+        row: usize,
+        take: Range<usize>,
+        out: &mut [T],
+        leniency: Leniency,
+    ) -> std::result::Result<(), Fault> {
+        copy(&self.values[row], &self.shapes[row], take, out, leniency)
+    }
+
+    #[inline]
+    pub fn prefetch(&self, row: usize) {
+        if let Value::Items(items) = &self.values[row] {
+            prefetch(items);
+        }
+    }
+
+    /// A flat cell's integers, in `scratch`.
+    pub fn integers<'a>(&self, row: usize, scratch: &'a mut Vec<i64>) -> Result<&'a [i64]> {
+        let shape = self.shapes[row];
+        if shape.depth() != 1 {
+            return Err(Error::cell(
+                row,
+                &self.name,
+                format!("{shape}, not one value for each token"),
+            )
+            .into());
+        }
+        if scratch.len() < shape.length() {
+            *scratch = try_vec(shape.length())?;
+            scratch.resize(shape.length(), 0);
+        }
+        let out = &mut scratch[..shape.length()];
+        let leniency = Leniency { coerces: true, none: self.none };
+        self.copy(row, 0..out.len(), out, leniency).map_err(|fault| fault.at(row, &self.name))?;
+        Ok(out)
+    }
+
+    /// Of an attention mask: the positions from a row's first token to its last, and their count.
+    pub fn real_extent(&self, row: usize, scratch: &mut Vec<i64>) -> Result<(Range<usize>, usize)> {
+        let runs = real_runs(self.integers(row, scratch)?);
+        let join = |(all, count): (Range<usize>, usize), run: Range<usize>| {
+            (if count == 0 { run.start } else { all.start }..run.end, count + run.len())
+        };
+        Ok(runs.fold((0..0, 0), join))
+    }
+}

@@ -1,0 +1,130 @@
+//! Copies one cell's numbers into the output, checking every level against the expected shape.
+//!
+//! Reading an item can run Python code (`__index__`, `__array__`) that changes the rows. So no
+//! pointer or length is kept from one item to the next.
+
+use std::ops::Range;
+
+use fastcollate_core::convert::convert;
+use fastcollate_core::element::{Element, Kind, Scalar};
+use fastcollate_core::shape::Shape;
+use fastcollate_core::{Error, with_element};
+use numpy::PyUntypedArrayMethods;
+use pyo3::prelude::*;
+
+use super::array::with_bytes;
+use super::pylong::read_run;
+use super::value::Value;
+use crate::error::Failure;
+
+/// What is wrong with a cell. The caller knows its row and column.
+pub enum Fault {
+    /// The output's dtype can't take this value.
+    Misfit(Scalar),
+    Bad(String),
+    Python(PyErr),
+}
+
+impl From<PyErr> for Fault {
+    fn from(error: PyErr) -> Self {
+        Self::Python(error)
+    }
+}
+
+impl Fault {
+    #[cold]
+    pub fn bad(problem: impl Into<String>) -> Self {
+        Self::Bad(problem.into())
+    }
+
+    pub fn changed() -> Self {
+        Self::bad("changed while it was being read")
+    }
+
+    #[cold]
+    pub fn at(self, row: usize, column: &str) -> Failure {
+        match self {
+            Self::Misfit(value) => {
+                Error::cell(row, column, format!("{value} is not an integer")).into()
+            }
+            Self::Bad(problem) => Error::cell(row, column, problem).into(),
+            Self::Python(error) => error.into(),
+        }
+    }
+
+    fn within(self, at: usize) -> Self {
+        match self {
+            Self::Bad(problem) => Self::Bad(format!("item {at}: {problem}")),
+            other => other,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Leniency {
+    /// Whether a number may be stored as a lesser kind that holds it exactly.
+    pub coerces: bool,
+    /// What `None` stands for, where it is allowed.
+    pub none: Option<Scalar>,
+}
+
+/// Copies the items `take` of `value`, which should have `shape`, into `out`, which they fill.
+pub fn copy<T: Element>(
+    value: &Value<'_>,
+    shape: &Shape,
+    take: Range<usize>,
+    out: &mut [T],
+    leniency: Leniency,
+) -> Result<(), Fault> {
+    let allows = |kind: Kind| leniency.coerces || kind <= T::DTYPE.kind();
+    let is_sequence = shape.depth() > 0;
+    match (value, leniency.none) {
+        (&Value::Number(number, _), _) | (Value::None, Some(number)) if !is_sequence => {
+            let converted = T::from_scalar(number).filter(|_| allows(number.kind()));
+            out[0] = converted.ok_or(Fault::Misfit(number))?;
+            Ok(())
+        }
+        (Value::Array(array, dtype, _), _) if array.shape().iter().copied().eq(shape.dims()) => {
+            if out.is_empty() {
+                return Ok(());
+            }
+            let start = take.start * (out.len() / take.len());
+            with_bytes(array, *dtype, |bytes| {
+                with_element!(*dtype, S => {
+                    let source: &[S] = bytemuck::cast_slice(bytes);
+                    let source = source.get(start..start + out.len()).ok_or_else(Fault::changed)?;
+                    if !allows(dtype.kind()) {
+                        return Err(Fault::Misfit(source[0].to_scalar()));
+                    }
+                    convert(source, out).map_err(Fault::Misfit)
+                })
+            })?
+        }
+        (Value::Items(items), _) if is_sequence && value.length() == Some(shape.length()) => {
+            let item = shape.item();
+            let size = if item.depth() == 0 { 1 } else { out.len() / take.len().max(1) };
+            let mut done = 0;
+            loop {
+                if item.depth() == 0 {
+                    done += read_run(items, take.start + done, &mut out[done..]);
+                }
+                if done == take.len() {
+                    return Ok(());
+                }
+                let (at, slots) = (take.start + done, &mut out[done * size..][..size]);
+                value
+                    .item(at)
+                    .and_then(|inner| copy(&inner, &item, 0..item.length(), slots, leniency))
+                    .map_err(|fault| fault.within(at))?;
+                if value.length() != Some(shape.length()) {
+                    return Err(Fault::changed());
+                }
+                done += 1;
+            }
+        }
+        _ if is_sequence => {
+            Err(Fault::bad(format!("expected {shape}, found {}", value.describe())))
+        }
+        _ => Err(Fault::bad(format!("expected a number, found {}", value.describe()))),
+    }
+}

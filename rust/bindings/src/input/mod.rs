@@ -1,0 +1,11 @@
+//! Reads rows as users have them.
+//!
+//! A [`table::Table`] sorts the rows into columns, [`cells::Cells`] finds the shape and type of
+//! each cell of one column, and [`copy`] moves a cell's numbers into the output.
+
+pub mod array;
+pub mod cells;
+pub mod copy;
+pub mod pylong;
+pub mod table;
+pub mod value;

@@ -1,0 +1,301 @@
+//! Sorts a batch's rows into columns.
+
+use fastcollate_core::Error;
+use fastcollate_core::error::try_vec;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyList, PyMapping, PyString, PyTuple, PyType};
+
+use super::cells::{Cells, Holds};
+use super::value::{Value, describe};
+use crate::error::Result;
+
+pub struct Table<'py> {
+    pub rows: usize,
+    /// Row 0's keys in order, then any that only later rows have.
+    pub columns: Vec<Column<'py>>,
+    /// Whether row 0 was a sequence of tokens, with no name.
+    pub is_bare: bool,
+}
+
+pub struct Column<'py> {
+    pub key: Bound<'py, PyAny>,
+    pub name: String,
+    source: Source<'py>,
+}
+
+enum Source<'py> {
+    /// One object for each row; `None` where the row lacks the key.
+    Objects(Vec<Bound<'py, PyAny>>),
+    /// Row 0 lacks the key, and this row is the first to have it.
+    Stray(usize, Bound<'py, PyAny>),
+}
+
+pub enum Content<'py> {
+    Numbers(Cells<'py>),
+    /// Strings or other objects, as they came.
+    Objects(Bound<'py, PyList>),
+}
+
+/// How rows that are not mappings get their keys.
+#[derive(Clone, Copy)]
+pub struct Naming<'a, 'py> {
+    /// The names of a tuple's fields.
+    pub fields: Option<&'a [Bound<'py, PyAny>]>,
+    /// The name of a row that is just a sequence.
+    pub bare: Option<&'a Bound<'py, PyString>>,
+}
+
+impl<'py> Table<'py> {
+    /// Reads an iterable of rows, or a mapping of columns. A batch has at least one row.
+    pub fn read(batch: &Bound<'py, PyAny>, naming: Naming<'_, 'py>) -> Result<Self> {
+        let is_list = batch.is_instance_of::<PyList>();
+        let table = match (!is_list).then(|| batch.cast::<PyMapping>().ok()).flatten() {
+            Some(columns) => Self::of_columns(columns)?,
+            None => Self::of_rows(&snapshot(batch, "a batch")?, naming)?,
+        };
+        if table.rows == 0 {
+            return Err(Error::Batch("the batch has no rows".into()).into());
+        }
+        Ok(table)
+    }
+
+    fn of_columns(mapping: &Bound<'py, PyMapping>) -> Result<Self> {
+        let mut table = Self { rows: 0, columns: Vec::new(), is_bare: false };
+        for key in mapping.keys()? {
+            let cells = snapshot(&mapping.get_item(&key)?, &format!("column '{key}'"))?;
+            if let Some(first) = table.columns.first().filter(|_| cells.len() != table.rows) {
+                let problem =
+                    format!("{} rows, but '{}' has {}", cells.len(), first.name, table.rows);
+                return Err(Error::column(&key.to_string(), problem).into());
+            }
+            table.rows = cells.len();
+            table.columns.push(Column::new(key, cells));
+        }
+        Ok(table)
+    }
+
+    fn of_rows(rows: &[Bound<'py, PyAny>], naming: Naming<'_, 'py>) -> Result<Self> {
+        let mut table = Self { rows: rows.len(), columns: Vec::new(), is_bare: false };
+        let (mut keys, mut cells) = (Vec::new(), Vec::new());
+        let mut strays = None;
+        for (at, row) in rows.iter().enumerate() {
+            let py = row.py();
+            let converted;
+            let row = if let Ok(dict) = row.cast_exact::<PyDict>() {
+                dict
+            } else {
+                let is_bare;
+                (converted, is_bare) = as_dict(at, row, naming)?;
+                table.is_bare |= is_bare && at == 0;
+                &converted
+            };
+            if at == 0 {
+                keys = row.keys().iter().collect();
+                cells = keys
+                    .iter()
+                    .map(|_| try_vec(rows.len()))
+                    .collect::<std::result::Result<_, _>>()?;
+            }
+            let mut found = 0;
+            for (key, column) in keys.iter().zip(&mut cells) {
+                let cell = row.get_item(key)?;
+                found += usize::from(cell.is_some());
+                column.push(cell.unwrap_or_else(|| py.None().into_bound(py)));
+            }
+            if found != row.len() {
+                let strays = strays.get_or_insert_with(|| (PyDict::new(py), Vec::new()));
+                note_strays(at, row, &keys, strays)?;
+            }
+        }
+        table.columns =
+            keys.into_iter().zip(cells).map(|(key, cells)| Column::new(key, cells)).collect();
+        table.columns.extend(strays.into_iter().flat_map(|(_, columns)| columns));
+        Ok(table)
+    }
+
+    pub fn position(&self, name: &str) -> Option<usize> {
+        self.columns.iter().position(|column| column.name == name)
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Column<'py>> {
+        self.position(name).map(|at| &self.columns[at])
+    }
+
+    /// The column that a collator can't do without.
+    pub fn require(&self, name: &str) -> Result<usize> {
+        self.position(name).ok_or_else(|| {
+            let names: Vec<_> = self.columns.iter().map(|column| &column.name).collect();
+            let problem = format!("missing; the rows have {names:?}. Tokenize them first");
+            Error::cell(0, name, problem).into()
+        })
+    }
+}
+
+fn note_strays<'py>(
+    at: usize,
+    row: &Bound<'py, PyDict>,
+    keys: &[Bound<'py, PyAny>],
+    (seen, strays): &mut (Bound<'py, PyDict>, Vec<Column<'py>>),
+) -> PyResult<()> {
+    if seen.is_empty() {
+        keys.iter().try_for_each(|key| seen.set_item(key, true))?;
+    }
+    for item in row.items() {
+        let (key, cell): (Bound<'py, PyAny>, Bound<'py, PyAny>) = item.extract()?;
+        if !cell.is_none() && !seen.contains(&key)? {
+            seen.set_item(&key, true)?;
+            strays.push(Column { name: key.to_string(), key, source: Source::Stray(at, cell) });
+        }
+    }
+    Ok(())
+}
+
+/// The items of an iterable, held so that no Python code can take them away.
+pub fn snapshot<'py>(items: &Bound<'py, PyAny>, what: &str) -> Result<Vec<Bound<'py, PyAny>>> {
+    let copy;
+    let list = if let Ok(list) = items.cast_exact::<PyList>() {
+        list
+    } else if items.is_instance_of::<PyString>() || items.try_iter().is_err() {
+        let problem = format!("{what} must be a sequence of rows, not {}", describe(items));
+        return Err(Error::Batch(problem).into());
+    } else {
+        copy = items.py().get_type::<PyList>().call1((items,))?.cast_into().map_err(PyErr::from)?;
+        &copy
+    };
+    let mut held = try_vec(list.len())?;
+    held.extend(list.iter());
+    Ok(held)
+}
+
+/// Any other row as a dict, and whether it was bare.
+fn as_dict<'py>(
+    at: usize,
+    row: &Bound<'py, PyAny>,
+    naming: Naming<'_, 'py>,
+) -> Result<(Bound<'py, PyDict>, bool)> {
+    let py = row.py();
+    let dict = PyDict::new(py);
+    let refuse = |problem: String| Err(Error::Batch(format!("row {at}: {problem}")).into());
+    let is_items = row.is_instance_of::<PyList>() || row.is_instance_of::<PyTuple>();
+    let is_plain =
+        row.is_exact_instance_of::<PyList>() || row.cast::<numpy::PyUntypedArray>().is_ok();
+    if let Some(fields) = naming.fields.filter(|_| is_items) {
+        let cells = snapshot(row, "a row")?;
+        if cells.len() != fields.len() {
+            return refuse(format!("{} fields, but columns= names {}", cells.len(), fields.len()));
+        }
+        fields.iter().zip(cells).try_for_each(|(key, cell)| dict.set_item(key, cell))?;
+    } else if let Some(mapping) = (!is_plain).then(|| row.cast::<PyMapping>().ok()).flatten() {
+        dict.update(mapping)?;
+    } else if is_items && !is_plain && row.hasattr(intern!(py, "_asdict"))? {
+        return Ok((row.call_method0("_asdict")?.cast_into().map_err(PyErr::from)?, false));
+    } else if is_plain || is_sequence(&row.get_type())? && !row.is_instance_of::<PyString>() {
+        let Some(name) = naming.bare else {
+            return refuse("a sequence, not a mapping; name its fields with columns=(...)".into());
+        };
+        dict.set_item(name, row)?;
+        return Ok((dict, true));
+    } else if let Some(attributes) = row.getattr_opt(intern!(py, "__dict__"))? {
+        dict.update(attributes.cast().map_err(PyErr::from)?)?;
+    } else if row.hasattr("__dataclass_fields__")? {
+        for field in py.import("dataclasses")?.call_method1("fields", (row,))?.try_iter()? {
+            let name = field?.getattr("name")?.cast_into::<PyString>().map_err(PyErr::from)?;
+            dict.set_item(&name, row.getattr(&name)?)?;
+        }
+    } else {
+        return refuse(format!("expected a mapping of columns, found {}", describe(row)));
+    }
+    Ok((dict, false))
+}
+
+fn is_sequence(class: &Bound<'_, PyType>) -> PyResult<bool> {
+    let py = class.py();
+    Ok(class.hasattr(intern!(py, "__len__"))?
+        && class.hasattr(intern!(py, "__getitem__"))?
+        && !class.hasattr(intern!(py, "__dataclass_fields__"))?)
+}
+
+const ABSENT: &str = "give every row the same columns";
+
+impl<'py> Column<'py> {
+    pub fn new(key: Bound<'py, PyAny>, cells: Vec<Bound<'py, PyAny>>) -> Self {
+        let name = key
+            .cast::<PyString>()
+            .map_or_else(|_| key.to_string(), |name| name.to_string_lossy().into());
+        Self { key, name, source: Source::Objects(cells) }
+    }
+
+    fn present(&self) -> impl Iterator<Item = &Bound<'py, PyAny>> {
+        let cells = match &self.source {
+            Source::Objects(cells) => cells.as_slice(),
+            Source::Stray(_, cell) => std::slice::from_ref(cell),
+        };
+        cells.iter().filter(|cell| !cell.is_none())
+    }
+
+    /// The first cell that is not `None`.
+    pub fn first(&self) -> Option<&Bound<'py, PyAny>> {
+        self.present().next()
+    }
+
+    pub fn is_blank(&self) -> bool {
+        self.first().is_none()
+    }
+
+    /// Whether it has strings, and nothing else but `None`.
+    pub fn is_text(&self) -> bool {
+        !self.is_blank() && self.present().all(PyAnyMethods::is_instance_of::<PyString>)
+    }
+
+    /// One object for each row. A key that is missing or `None` in some rows only is an error.
+    fn objects(&self) -> Result<&[Bound<'py, PyAny>]> {
+        let (absent, present) = match &self.source {
+            Source::Stray(row, _) => (0, *row),
+            Source::Objects(cells) => {
+                let absent = cells.iter().position(PyAnyMethods::is_none);
+                match absent.zip(cells.iter().position(|cell| !cell.is_none())) {
+                    Some(rows) => rows,
+                    None => return Ok(cells),
+                }
+            }
+        };
+        let problem = format!("missing or None, but row {present} has a value; {ABSENT}");
+        Err(Error::cell(absent, &self.name, problem).into())
+    }
+
+    pub fn to_list(&self) -> Result<Bound<'py, PyList>> {
+        let list = PyList::empty(self.key.py());
+        self.objects()?.iter().try_for_each(|cell| list.append(cell))?;
+        Ok(list)
+    }
+
+    /// Numbers if any cell has them, and then all must.
+    pub fn content(&self) -> Result<Content<'py>> {
+        match self.read()? {
+            (cells, None) => Ok(Content::Numbers(cells)),
+            (cells, Some(_)) if cells.leaves.is_empty() => Ok(Content::Objects(self.to_list()?)),
+            (_, Some(error)) => Err(error.into()),
+        }
+    }
+
+    pub fn numbers(&self) -> Result<Cells<'py>> {
+        let (cells, error) = self.read()?;
+        error.map_or(Ok(cells), |error| Err(error.into()))
+    }
+
+    /// The cells, and what to say of the first that holds something other than numbers.
+    fn read(&self) -> Result<(Cells<'py>, Option<Error>)> {
+        let objects = self.objects()?;
+        let mut cells = Cells::new(&self.name, objects.len())?;
+        let mut error = None;
+        for (row, object) in objects.iter().enumerate() {
+            let value = Value::of(object).map_err(|fault| fault.at(row, &self.name))?;
+            if let (Holds::Other(found), None) = (cells.push(value)?, &error) {
+                let problem = format!("expected numbers, found {}", found.describe());
+                error = Some(Error::cell(row, &self.name, problem));
+            }
+        }
+        Ok((cells, error))
+    }
+}

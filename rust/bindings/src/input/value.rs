@@ -1,0 +1,231 @@
+//! Tells what a Python object is to a collator.
+
+use fastcollate_core::element::{DType, Element, Kind, Scalar};
+use fastcollate_core::shape::MAX_ELEMENTS;
+use fastcollate_core::typing::Leaf;
+use fastcollate_core::with_element;
+use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{
+    PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PySequence, PyString, PyTuple, PyType,
+};
+
+use super::array::{dtype_of, from_scalar, with_bytes};
+use super::copy::Fault;
+
+#[derive(Clone)]
+pub enum Value<'py> {
+    Number(Scalar, Leaf),
+    /// A list or a tuple.
+    Items(Bound<'py, PyAny>),
+    /// Of at least one dimension.
+    Array(Bound<'py, PyUntypedArray>, DType, Leaf),
+    None,
+    Other(Bound<'py, PyAny>),
+}
+
+impl<'py> Value<'py> {
+    #[inline]
+    pub fn of(object: &Bound<'py, PyAny>) -> Result<Self, Fault> {
+        if object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>() {
+            Ok(Self::Items(object.clone()))
+        } else if object.is_exact_instance_of::<PyInt>() {
+            integer(object)
+        } else {
+            Self::of_rest(object)
+        }
+    }
+
+    fn of_rest(object: &Bound<'py, PyAny>) -> Result<Self, Fault> {
+        let py = object.py();
+        let other = || Ok(Self::Other(object.clone()));
+        if let Ok(array) = object.cast::<PyUntypedArray>() {
+            return Self::of_array(array, Leaf::Array);
+        }
+        if object.is_none() {
+            return Ok(Self::None);
+        }
+        if let Ok(flag) = object.cast::<PyBool>() {
+            return Ok(Self::Number(Scalar::Bool(flag.is_true()), Leaf::Python(Kind::Bool)));
+        }
+        if object.is_instance_of::<PyString>() || object.is_instance_of::<PyBytes>() {
+            return other();
+        }
+        // Before floats, since `np.float64` is one.
+        if let Some(array) = from_scalar(object)? {
+            return Self::of_array(&array, Leaf::NumPyScalar);
+        }
+        if let Ok(float) = object.cast::<PyFloat>() {
+            return Ok(Self::Number(Scalar::Float(float.value()), Leaf::Python(Kind::Float)));
+        }
+        if is_tensor(object)? {
+            return Self::of_array(&tensor_values(object)?, Leaf::Tensor);
+        }
+        let class = object.get_type();
+        if class.hasattr(intern!(py, "__array__"))? {
+            let array = py.import(intern!(py, "numpy"))?.call_method1("asarray", (object,))?;
+            return Self::of_array(array.cast().map_err(PyErr::from)?, Leaf::Array);
+        }
+        if class.hasattr(intern!(py, "__index__"))? {
+            return integer(object);
+        }
+        match object.cast::<PySequence>() {
+            Ok(sequence) => listed(sequence),
+            Err(_) => other(),
+        }
+    }
+
+    fn of_array(
+        array: &Bound<'py, PyUntypedArray>,
+        leaf: fn(DType) -> Leaf,
+    ) -> Result<Self, Fault> {
+        let descriptor = array.dtype();
+        match (dtype_of(&descriptor), array.ndim()) {
+            (Some(dtype), 0) => {
+                let value = with_bytes(
+                    array,
+                    dtype,
+                    |bytes| with_element!(dtype, T => bytemuck::pod_read_unaligned::<T>(bytes).to_scalar()),
+                )?;
+                Ok(Self::Number(value, leaf(dtype)))
+            }
+            (Some(dtype), _) => Ok(Self::Array(array.clone(), dtype, leaf(dtype))),
+            (None, 1..) if descriptor.kind() == b'O' => listed(array),
+            // bfloat16 and its kin, as TensorFlow and JAX give them.
+            (None, _) if descriptor.typeobj().module()? == "ml_dtypes" => {
+                let floats = array.call_method1("astype", ("float32",))?;
+                Self::of_array(floats.cast().map_err(PyErr::from)?, leaf)
+            }
+            (None, _) => Ok(Self::Other(array.clone().into_any())),
+        }
+    }
+
+    /// How many items a sequence has now; `None` for anything else.
+    #[inline]
+    pub fn length(&self) -> Option<usize> {
+        match self {
+            Self::Items(items) => match items.cast::<PyList>() {
+                Ok(list) => Some(list.len()),
+                Err(_) => items.cast::<PyTuple>().ok().map(PyTupleMethods::len),
+            },
+            Self::Array(array, ..) => array.shape().first().copied(),
+            _ => None,
+        }
+    }
+
+    /// One item of a sequence.
+    #[inline]
+    pub fn item(&self, at: usize) -> Result<Self, Fault> {
+        let item = match self {
+            Self::Items(items) => match items.cast::<PyList>() {
+                Ok(list) => list.get_item(at),
+                Err(_) => items.cast::<PyTuple>().map_err(PyErr::from)?.get_item(at),
+            },
+            Self::Array(array, _, leaf) => {
+                return Ok(match Self::of(&array.get_item(at)?)? {
+                    Self::Array(part, dtype, _) => Self::Array(part, dtype, *leaf),
+                    Self::Number(value, _) => Self::Number(value, *leaf),
+                    other => other,
+                });
+            }
+            _ => return Err(Fault::changed()),
+        };
+        Self::of(&item.map_err(|_| Fault::changed())?)
+    }
+
+    /// For error messages.
+    pub fn describe(&self) -> String {
+        match self {
+            Self::Number(value, _) => format!("the number {value}"),
+            Self::Items(_) | Self::Array(..) => {
+                format!("a sequence of {}", self.length().unwrap_or(0))
+            }
+            Self::None => "None".into(),
+            Self::Other(object) => describe(object),
+        }
+    }
+}
+
+pub fn describe(object: &Bound<'_, PyAny>) -> String {
+    if let Ok(text) = object.cast::<PyString>() {
+        return format!(
+            "the text {:?}",
+            text.to_string_lossy().chars().take(40).collect::<String>()
+        );
+    }
+    let name = object.get_type().name().map_or_else(|_| "?".into(), |name| name.to_string());
+    format!("an object of type {name}")
+}
+
+fn integer<'py>(object: &Bound<'py, PyAny>) -> Result<Value<'py>, Fault> {
+    let value = match object.extract::<i64>() {
+        Ok(value) => Scalar::Int(value),
+        Err(error) if error.is_instance_of::<pyo3::exceptions::PyOverflowError>(object.py()) => {
+            let too_large = |_| Fault::bad("an integer does not fit 64 bits");
+            Scalar::UInt(object.extract().map_err(too_large)?)
+        }
+        Err(error) => return Err(error.into()),
+    };
+    Ok(Value::Number(value, Leaf::Python(Kind::Int)))
+}
+
+/// Copies a `range`, a `deque` or the like into a list, reading no further than its length.
+fn listed<'py>(sequence: &Bound<'py, PyAny>) -> Result<Value<'py>, Fault> {
+    let len = sequence.len()?;
+    if len > MAX_ELEMENTS {
+        return Err(Fault::bad(format!("{len} values, more than the limit of {MAX_ELEMENTS}")));
+    }
+    let list = PyList::empty(sequence.py());
+    for item in sequence.try_iter()?.take(len) {
+        list.append(item?)?;
+    }
+    Ok(Value::Items(list.into_any()))
+}
+
+/// Never imports torch: if nobody has, there are no tensors.
+pub fn is_tensor(object: &Bound<'_, PyAny>) -> PyResult<bool> {
+    static TENSOR: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    let py = object.py();
+    if let Some(tensor) = TENSOR.get(py) {
+        return object.get_type().is_subclass(tensor.bind(py));
+    }
+    let modules = py.import(intern!(py, "sys"))?.getattr(intern!(py, "modules"))?;
+    let torch = modules.cast::<PyDict>()?.get_item(intern!(py, "torch"))?;
+    let Some(tensor) = torch.and_then(|torch| torch.getattr("Tensor").ok()) else {
+        return Ok(false);
+    };
+    // Losing a race to set it stores the same class.
+    let _ = TENSOR.set(py, tensor.cast_into::<PyType>()?.unbind());
+    is_tensor(object)
+}
+
+/// A tensor's own memory, if NumPy can view it.
+pub fn tensor_view<'py>(tensor: &Bound<'py, PyAny>) -> Option<Bound<'py, PyUntypedArray>> {
+    tensor.call_method0(intern!(tensor.py(), "numpy")).ok()?.cast_into().ok()
+}
+
+/// A view, or else a copy on the CPU; float32 holds every value of the types that NumPy lacks.
+fn tensor_values<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyUntypedArray>> {
+    if let Some(view) = tensor_view(tensor) {
+        return Ok(view);
+    }
+    let on_host = tensor.call_method0("detach")?.call_method0("cpu")?.call_method0("to_dense")?;
+    match tensor_view(&on_host) {
+        Some(view) => Ok(view),
+        None => Ok(on_host.call_method0("float")?.call_method0("numpy")?.cast_into()?),
+    }
+}
+
+/// A number given as an option, such as a pad value.
+pub fn scalar(option: &str, object: &Bound<'_, PyAny>) -> crate::error::Result<Scalar> {
+    match Value::of(object) {
+        Ok(Value::Number(value, _)) => Ok(value),
+        Err(Fault::Python(error)) => Err(error.into()),
+        _ => {
+            let problem = format!("{option} must be a number of 64 bits, not {}", describe(object));
+            Err(fastcollate_core::Error::Batch(problem).into())
+        }
+    }
+}

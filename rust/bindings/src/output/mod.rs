@@ -1,0 +1,9 @@
+//! Makes the columns of a batch.
+
+mod array;
+mod buffer;
+mod dense;
+
+pub use array::Output;
+pub use buffer::Buffer;
+pub use dense::{Dense, Segment};

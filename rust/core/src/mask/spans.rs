@@ -1,0 +1,212 @@
+//! T5's span corruption: kept and dropped spans alternate, and a sentinel stands for each drop.
+
+use super::{Draws, Grid, Token};
+use crate::error::{try_collect, try_vec};
+use crate::layout::{Piece, Side};
+use crate::rng::Rng;
+use crate::simd::{fill, vectorized};
+use crate::{Error, Result};
+
+#[derive(Clone, Copy)]
+pub struct Noise {
+    pub density: f64,
+    pub mean_span: f64,
+}
+
+/// How much of a row is dropped. It follows from the row's length alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Counts {
+    kept: usize,
+    dropped: usize,
+    spans: usize,
+    /// 1 if the row ends with EOS.
+    eos: usize,
+}
+
+impl Counts {
+    pub fn input_length(self) -> usize {
+        self.kept + self.spans + self.eos
+    }
+
+    pub fn label_length(self) -> usize {
+        self.dropped + self.spans + self.eos
+    }
+}
+
+impl Noise {
+    #[allow(clippy::cast_possible_truncation, clippy::cast_sign_loss, clippy::cast_precision_loss)]
+    pub fn counts(self, length: usize, ends_with_eos: bool) -> Counts {
+        let eos = usize::from(ends_with_eos);
+        let tokens = length.saturating_sub(eos);
+        if tokens < 2 {
+            return Counts { kept: tokens, dropped: 0, spans: 0, eos };
+        }
+        let round = |value: f64| value.round_ties_even() as usize;
+        let dropped = round(tokens as f64 * self.density).clamp(1, tokens - 1);
+        let kept = tokens - dropped;
+        let spans = round(dropped as f64 / self.mean_span).clamp(1, dropped.min(kept));
+        Counts { kept, dropped, spans, eos }
+    }
+}
+
+pub struct SpanCorruption<'a, T> {
+    pub noise: Noise,
+    pub sentinels: &'a [T],
+    pub eos: Option<T>,
+    pub pad: T,
+    pub side: Side,
+}
+
+/// The three columns of the result, each `rows` × its width.
+pub struct Corrupted<'a, T> {
+    pub ids: &'a mut [T],
+    pub attention: &'a mut [T],
+    pub labels: &'a mut [T],
+}
+
+impl<T: Token> SpanCorruption<'_, T> {
+    /// Checks every row, and says what becomes of it.
+    pub fn plan(&self, grid: &Grid<T>, ids: &[T]) -> Result<Vec<Counts>> {
+        let mut plan = try_vec(grid.rows())?;
+        for row in 0..grid.rows() {
+            let refuse = |problem: String| Err(Error::cell(row, "input_ids", problem));
+            let range = grid.tokens(row);
+            let tokens = &ids[range.clone()];
+            let ends_with_eos = self.eos.is_some() && tokens.last() == self.eos.as_ref();
+            let counts = self.noise.counts(tokens.len(), ends_with_eos);
+            let Some(used) = self.sentinels.get(..counts.spans) else {
+                return refuse(format!(
+                    "{} tokens need {} sentinels, but the tokenizer has {}; \
+                     shorten the row, or raise mean_span_length",
+                    tokens.len(),
+                    counts.spans,
+                    self.sentinels.len()
+                ));
+            };
+            if let Some(id) = first_among(tokens, used) {
+                let id: i64 = id.into();
+                return refuse(format!("already holds the sentinel {id}; remove it from the text"));
+            }
+            if grid
+                .attention
+                .is_some_and(|mask| first_among(&mask[range], &[T::zeroed()]).is_some())
+            {
+                return refuse("has padding between its tokens; remove it".into());
+            }
+            plan.push(counts);
+        }
+        Ok(plan)
+    }
+
+    pub fn apply(
+        &self,
+        grid: &Grid<T>,
+        ids: &[T],
+        plan: &[Counts],
+        draws: Draws,
+        out: &mut Corrupted<T>,
+    ) -> Result<()> {
+        let width = out.ids.len() / plan.len().max(1);
+        let label_width = out.labels.len() / plan.len().max(1);
+        for (row, counts) in plan.iter().enumerate() {
+            let mut rest = &ids[grid.tokens(row)];
+            let mut rng = draws.for_row(row, rest)?;
+            let piece = Piece::new(0..counts.input_length(), width, self.side);
+            let attention = frame(&mut out.attention[row * width..][..width], &piece, T::zeroed());
+            fill(attention, T::from(1));
+            let mut inputs = frame(&mut out.ids[row * width..][..width], &piece, self.pad);
+            // The decoder reads its labels from the first position, whatever the tokenizer's side.
+            let piece = Piece::new(0..counts.label_length(), label_width, Side::Right);
+            let line = &mut out.labels[row * label_width..][..label_width];
+            let mut labels = frame(line, &piece, T::IGNORE);
+
+            let kept = split(counts.kept, counts.spans, &mut rng)?;
+            let dropped = split(counts.dropped, counts.spans, &mut rng)?;
+            for ((kept, dropped), &sentinel) in kept.into_iter().zip(dropped).zip(self.sentinels) {
+                inputs = append(append(inputs, &rest[..kept]), &[sentinel]);
+                labels = append(append(labels, &[sentinel]), &rest[kept..kept + dropped]);
+                rest = &rest[kept + dropped..];
+            }
+            append(inputs, rest);
+            append(labels, &rest[rest.len() - counts.eos..]);
+        }
+        Ok(())
+    }
+}
+
+/// Pads `line` round `piece`, and returns the piece's place.
+fn frame<'a, T: Copy>(line: &'a mut [T], piece: &Piece, pad: T) -> &'a mut [T] {
+    fill(&mut line[..piece.at], pad);
+    fill(&mut line[piece.end()..], pad);
+    &mut line[piece.at..piece.end()]
+}
+
+#[inline]
+fn append<'a, T: Copy>(out: &'a mut [T], tokens: &[T]) -> &'a mut [T] {
+    let (head, tail) = out.split_at_mut(tokens.len());
+    head.copy_from_slice(tokens);
+    tail
+}
+
+/// The first of `tokens` that is in `set`. Nearly always none is even in the set's range.
+fn first_among<T: Token>(tokens: &[T], set: &[T]) -> Option<T> {
+    let (low, high) = (*set.iter().min()?, *set.iter().max()?);
+    let any_in_range = vectorized(
+        #[inline(always)]
+        || tokens.iter().fold(false, |any, &id| any | ((low <= id) & (id <= high))),
+    );
+    any_in_range.then(|| tokens.iter().copied().find(|id| set.contains(id)))?
+}
+
+/// `parts` positive lengths that add up to `total`, every such split being equally likely.
+fn split(total: usize, parts: usize, rng: &mut Rng) -> Result<Vec<usize>> {
+    let mut lengths = try_vec(parts)?;
+    if parts == 0 {
+        return Ok(lengths);
+    }
+    // Floyd's sampling of `parts - 1` cuts among the `total - 1` gaps; bit `i` ends a part at `i`.
+    let mut ends = try_collect(std::iter::repeat_n(0_u64, total.div_ceil(64)))?;
+    for last in total - parts..total - 1 {
+        let gap = rng.below(last + 1);
+        let gap = if ends[gap / 64] >> (gap % 64) & 1 == 0 { gap } else { last };
+        ends[gap / 64] |= 1 << (gap % 64);
+    }
+    ends[(total - 1) / 64] |= 1 << ((total - 1) % 64);
+    let mut start = 0;
+    for (word, mut bits) in ends.into_iter().enumerate() {
+        while bits != 0 {
+            let end = 64 * word + bits.trailing_zeros() as usize + 1;
+            lengths.push(end - start);
+            start = end;
+            bits &= bits - 1;
+        }
+    }
+    Ok(lengths)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use super::*;
+
+    #[test]
+    fn every_split_is_equally_likely() {
+        let mut rng = Rng::new([0, 0], [0, 0]);
+        let mut seen = HashMap::new();
+        for _ in 0..10_000 {
+            *seen.entry(split(6, 3, &mut rng).unwrap()).or_insert(0) += 1;
+        }
+        assert_eq!(seen.len(), 10);
+        for (lengths, count) in seen {
+            assert_eq!(lengths.iter().sum::<usize>(), 6);
+            assert!((880..1120).contains(&count), "{lengths:?}: {count}");
+        }
+    }
+
+    #[test]
+    fn t5s_published_lengths_follow() {
+        let counts = Noise { density: 0.15, mean_span: 3.0 }.counts(569, true);
+        assert_eq!((counts.input_length(), counts.label_length()), (512, 114));
+    }
+}

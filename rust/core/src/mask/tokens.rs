@@ -1,0 +1,197 @@
+//! Masked language modelling, by token or by word.
+
+use std::ops::Range;
+
+use super::words::Words;
+use super::{Draws, Token};
+use crate::Result;
+use crate::error::try_vec;
+use crate::rng::{Chance, Rng};
+use crate::simd::fill;
+
+/// How a row's targets are chosen.
+#[derive(Clone, Copy)]
+pub enum Selection<'a, T> {
+    /// Each word by itself, then more at random until `at_least` tokens are chosen.
+    Independent { chance: Chance, at_least: usize },
+    /// BERT's: words in random order, as long as they fit a share of the row's length.
+    /// `joined` lists, in equal parts for each row, further positions that continue a word.
+    Budget { share: f64, joined: &'a [T] },
+}
+
+/// BERT's cap on a row's budget.
+const MAX_BUDGET: usize = 512;
+
+/// What becomes of a target in the input. It stays as it is with the chance that is left.
+#[derive(Clone, Copy)]
+pub struct Corruption<T> {
+    pub mask_id: T,
+    pub masked: Chance,
+    pub masked_or_random: Chance,
+}
+
+/// Corrupts the targets in `ids`, and gives only them a label.
+pub fn mask<T: Token>(
+    words: &Words<T>,
+    selection: Selection<T>,
+    corruption: Corruption<T>,
+    draws: Draws,
+    ids: &mut [T],
+    labels: &mut [T],
+) -> Result<()> {
+    let grid = words.grid;
+    let mut targets = try_vec(grid.width)?;
+    for row in 0..grid.rows() {
+        let tokens = grid.tokens(row);
+        let mut rng = draws.for_row(row, &ids[tokens.clone()])?;
+        // Words are told apart by their ids, so all are chosen before any is corrupted.
+        targets.clear();
+        match selection {
+            Selection::Independent { chance, at_least } => {
+                choose_independently(words, ids, &tokens, chance, &mut rng, &mut targets);
+                top_up(words, ids, &tokens, at_least, &mut rng, &mut targets)?;
+            }
+            Selection::Budget { share, joined } => {
+                let part = joined.len() / grid.rows();
+                let all = all_words(words, ids, row, &joined[row * part..][..part])?;
+                spend(all, budget(tokens.len(), share), &mut rng, &mut targets);
+            }
+        }
+        fill(&mut labels[grid.line(row)], T::IGNORE);
+        for &at in &targets {
+            labels[at] = ids[at];
+            let draw = rng.draw();
+            if corruption.masked.covers(draw) {
+                ids[at] = corruption.mask_id;
+            } else if corruption.masked_or_random.covers(draw) {
+                let ordinary = words.vocabulary.ordinary;
+                if let Some(&id) = ordinary.get(rng.below(ordinary.len())) {
+                    ids[at] = T::from_id(id.into())?;
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Draws for every position and keeps the hits that start a word, so only the hits are looked at.
+fn choose_independently<T: Token>(
+    words: &Words<T>,
+    ids: &[T],
+    tokens: &Range<usize>,
+    chance: Chance,
+    rng: &mut Rng,
+    targets: &mut Vec<usize>,
+) {
+    for start in tokens.clone().step_by(64) {
+        let mut hits = rng.bits(chance) & (u64::MAX >> (start + 64).saturating_sub(tokens.end));
+        while hits != 0 {
+            for at in words.starting_at(ids, tokens, start + hits.trailing_zeros() as usize) {
+                targets.push(at);
+            }
+            hits &= hits - 1;
+        }
+    }
+}
+
+/// Adds words to the sorted `targets` until there are `at_least` of them, or no word is left.
+fn top_up<T: Token>(
+    words: &Words<T>,
+    ids: &[T],
+    tokens: &Range<usize>,
+    at_least: usize,
+    rng: &mut Rng,
+    targets: &mut Vec<usize>,
+) -> Result<()> {
+    if targets.len() >= at_least {
+        return Ok(());
+    }
+    let mut spare = try_vec(tokens.len())?;
+    let unchosen = tokens.clone().filter(|at| targets.binary_search(at).is_err());
+    spare.extend(unchosen.map(|at| words.starting_at(ids, tokens, at)).filter(|w| !w.is_empty()));
+    for at in 0..spare.len() {
+        if targets.len() >= at_least {
+            break;
+        }
+        rng.pick(&mut spare, at);
+        targets.extend(spare[at].clone());
+    }
+    Ok(())
+}
+
+fn all_words<T: Token>(
+    words: &Words<T>,
+    ids: &[T],
+    row: usize,
+    joined: &[T],
+) -> Result<Vec<Range<usize>>> {
+    let (given, tokens) = (words.grid.given(row), words.grid.tokens(row));
+    let mut continuing = try_vec(joined.len())?;
+    continuing.extend(joined.iter().map(|position| position.index()));
+    continuing.sort_unstable();
+    let mut all: Vec<Range<usize>> = try_vec(tokens.len())?;
+    for word in tokens.clone().map(|at| words.starting_at(ids, &tokens, at)) {
+        let continues = || continuing.binary_search(&(word.start - given.start)).is_ok();
+        match all.last_mut() {
+            _ if word.is_empty() => {}
+            Some(last) if last.end == word.start && continues() => last.end = word.end,
+            _ => all.push(word),
+        }
+    }
+    Ok(all)
+}
+
+#[allow(clippy::cast_possible_truncation, clippy::cast_sign_loss, clippy::cast_precision_loss)]
+fn budget(length: usize, share: f64) -> usize {
+    ((length as f64 * share).round_ties_even() as usize).clamp(1, MAX_BUDGET)
+}
+
+fn spend(mut words: Vec<Range<usize>>, budget: usize, rng: &mut Rng, targets: &mut Vec<usize>) {
+    for at in 0..words.len() {
+        if targets.len() == budget {
+            break;
+        }
+        rng.pick(&mut words, at);
+        if targets.len() + words[at].len() <= budget {
+            targets.extend(words[at].clone());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::words::Boundaries;
+    use super::super::{Grid, Vocabulary};
+    use super::*;
+
+    fn labels_of(ids: &[i64], boundaries: Boundaries<i64>, selection: Selection<i64>) -> Vec<i64> {
+        let extents = [[0, ids.len()]];
+        let grid = Grid::new(ids.len(), &extents, None).unwrap();
+        let flags = [Vocabulary::SPECIAL, 0, Vocabulary::CONTINUES];
+        let vocabulary = Vocabulary { flags: &flags, ordinary: &[1, 2] };
+        let words = Words { grid: &grid, vocabulary, special: None, boundaries };
+        let always = Chance::new(1.0);
+        let corruption = Corruption { mask_id: 9, masked: always, masked_or_random: always };
+        let mut labels = vec![0; ids.len()];
+        let draws = Draws { key: [1, 2], batch: Some(0) };
+        mask(&words, selection, corruption, draws, &mut ids.to_vec(), &mut labels).unwrap();
+        labels
+    }
+
+    #[test]
+    fn certainty_chooses_every_ordinary_token_at_every_length() {
+        let all = Selection::Independent { chance: Chance::new(1.0), at_least: 0 };
+        for length in 0..200 {
+            let ids: Vec<i64> = (0..length).map(|i| i % 4).collect();
+            let expected: Vec<_> = ids.iter().map(|&id| if id == 0 { -100 } else { id }).collect();
+            assert_eq!(labels_of(&ids, Boundaries::Tokens, all), expected);
+            assert_eq!(labels_of(&ids, Boundaries::Markers, all), expected);
+        }
+    }
+
+    #[test]
+    fn topping_up_takes_a_whole_word() {
+        let one = Selection::Independent { chance: Chance::new(0.0), at_least: 1 };
+        assert_eq!(labels_of(&[0, 1, 2, 2, 0], Boundaries::Markers, one), [-100, 1, 2, 2, -100]);
+    }
+}
