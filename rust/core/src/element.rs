@@ -48,6 +48,7 @@ macro_rules! with_element {
 }
 
 impl DType {
+    #[inline]
     pub const fn kind(self) -> Kind {
         match self {
             Self::Bool => Kind::Bool,
@@ -56,6 +57,7 @@ impl DType {
         }
     }
 
+    #[inline]
     pub const fn size(self) -> usize {
         with_element!(self, T => size_of::<T>())
     }
@@ -91,6 +93,7 @@ pub enum Scalar {
 }
 
 impl Scalar {
+    #[inline]
     pub const fn kind(self) -> Kind {
         match self {
             Self::Bool(_) => Kind::Bool,

@@ -19,11 +19,13 @@ pub struct Piece {
 }
 
 impl Piece {
+    #[inline]
     pub fn new(take: Range<usize>, width: usize, padding: Side) -> Self {
         let at = if padding == Side::Left { width - take.len() } else { 0 };
         Self { take, at }
     }
 
+    #[inline]
     pub fn end(&self) -> usize {
         self.at + self.take.len()
     }

@@ -36,6 +36,7 @@ impl Chance {
     }
 
     /// Whether an event of this probability happens for a uniform `draw`.
+    #[inline]
     pub fn covers(self, draw: u64) -> bool {
         draw >> 1 < self.0
     }

@@ -27,26 +27,31 @@ impl Shape {
         Ok(())
     }
 
+    #[inline]
     pub fn depth(&self) -> usize {
         self.depth.into()
     }
 
     /// The size of dimension `axis`; 0 past the last.
+    #[inline]
     pub fn dim(&self, axis: usize) -> usize {
         self.dims[axis] as usize
     }
 
     /// The outermost dimension; 0 for a number.
+    #[inline]
     pub fn length(&self) -> usize {
         self.dim(0)
     }
 
+    #[inline]
     pub fn dims(&self) -> impl Iterator<Item = usize> + '_ {
         self.dims[..self.depth()].iter().map(|&dim| dim as usize)
     }
 
     /// The shape of one item.
     #[must_use]
+    #[inline]
     pub fn item(&self) -> Self {
         let mut dims = [0; MAX_DEPTH];
         dims[..MAX_DEPTH - 1].copy_from_slice(&self.dims[1..]);

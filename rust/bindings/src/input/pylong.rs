@@ -68,7 +68,7 @@ mod imp {
     unsafe fn number<T: Element>(object: *mut PyObject) -> Option<T> {
         // SAFETY: the caller vouches for the object; a float's value is read only from a float.
         unsafe {
-            match T::DTYPE.kind() {
+            match const { T::DTYPE.kind() } {
                 Kind::Bool if object == ffi::Py_True() => T::from_scalar(Scalar::Bool(true)),
                 Kind::Bool => (object == ffi::Py_False()).then(T::zeroed),
                 Kind::Float if ffi::PyFloat_CheckExact(object) != 0 => {
