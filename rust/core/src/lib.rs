@@ -11,6 +11,7 @@ pub mod error;
 pub mod flatten;
 pub mod layout;
 pub mod mask;
+pub mod pack;
 pub mod rng;
 pub mod shape;
 pub mod simd;

@@ -1,0 +1,44 @@
+//! A plan for a histogram: which lengths go together, before any row is chosen.
+
+use std::ops::Range;
+
+use super::PackError;
+
+/// One way to fill a pack, and the number of packs that are filled so.
+pub struct Pattern {
+    /// Where [`Patterns::classes`] lists the class of each row of the pack.
+    pub rows: Range<usize>,
+    pub packs: u32,
+}
+
+#[derive(Default)]
+pub struct Patterns {
+    pub patterns: Vec<Pattern>,
+    /// Positions in the histogram. No more than there are rows, as every pattern is used.
+    pub classes: Vec<u32>,
+}
+
+/// Some rows of one class, side by side in a pack.
+#[derive(Clone, Copy)]
+pub struct Run {
+    pub class: u32,
+    pub rows: u32,
+}
+
+impl Patterns {
+    pub fn push(&mut self, runs: &[Run], packs: u32) -> Result<(), PackError> {
+        let start = self.classes.len();
+        let rows = runs.iter().map(|run| run.rows as usize).sum();
+        self.classes.try_reserve(rows).map_err(|_| PackError::OutOfMemory)?;
+        self.patterns.try_reserve(1).map_err(|_| PackError::OutOfMemory)?;
+        for run in runs {
+            self.classes.extend(std::iter::repeat_n(run.class, run.rows as usize));
+        }
+        self.patterns.push(Pattern { rows: start..start + rows, packs });
+        Ok(())
+    }
+
+    pub fn packs(&self) -> usize {
+        self.patterns.iter().map(|pattern| pattern.packs as usize).sum()
+    }
+}

@@ -1,0 +1,196 @@
+//! Chooses the better heuristic, and deals the rows into its patterns.
+
+use super::best_fit::best_fit;
+use super::histogram::{Histogram, Queues};
+use super::least_slack::least_slack;
+use super::patterns::Patterns;
+use super::{Interrupt, PackError, try_with_capacity};
+
+/// Pack `i` holds the rows `indices[offsets[i]..offsets[i + 1]]`, longest first.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Plan {
+    pub indices: Vec<u32>,
+    pub offsets: Vec<u32>,
+    pub tokens: u64,
+}
+
+/// A row's length, if a pack of `capacity` can hold it.
+#[inline]
+pub fn check_length(row: usize, length: i64, capacity: u32) -> Result<u32, PackError> {
+    match u32::try_from(length) {
+        Ok(length) if length <= capacity => Ok(length),
+        _ if length < 0 => Err(PackError::NegativeLength { row, length }),
+        _ => Err(PackError::TooLong { row, length, capacity }),
+    }
+}
+
+/// A number of rows, if one plan can hold them.
+pub fn check_row_count(rows: u64) -> Result<usize, PackError> {
+    u32::try_from(rows).map(|rows| rows as usize).map_err(|_| PackError::TooManyRows { rows })
+}
+
+impl Plan {
+    /// Places every row once, in no more packs than best-fit decreasing uses.
+    ///
+    /// `capacity` is from 1 to 2^31 - 1, and the lengths have passed [`check_length`].
+    pub fn new(
+        lengths: &[u32],
+        capacity: u32,
+        interrupt: &mut Interrupt,
+    ) -> Result<Self, PackError> {
+        let row_count = check_row_count(lengths.len() as u64)?;
+        let Histogram { classes, mut queues } = Histogram::new(lengths)?;
+        let empty_rows = classes.first().filter(|class| class.length == 0).map(|class| class.rows);
+        let first_class = usize::from(empty_rows.is_some());
+        let classes = &classes[first_class..];
+        let tokens = classes.iter().map(|c| u64::from(c.length) * u64::from(c.rows)).sum::<u64>();
+
+        let mut patterns = best_fit(classes, capacity, interrupt)?;
+        // A second search isn't worth its time if it can't save one pack in a thousand.
+        let packs = patterns.packs() as u64;
+        if packs - tokens.div_ceil(capacity.into()) > packs / 1000 {
+            let other = least_slack(classes, capacity, interrupt)?;
+            patterns = std::cmp::min_by_key(patterns, other, Patterns::packs);
+        }
+
+        let mut plan = Self {
+            indices: try_with_capacity(row_count)?,
+            offsets: try_with_capacity(patterns.packs() + 2)?,
+            tokens,
+        };
+        plan.offsets.push(0);
+        plan.deal(&patterns, &mut queues, first_class, interrupt)?;
+        if let Some(rows) = empty_rows {
+            // They join the last pack, or make the only one.
+            plan.offsets.truncate(patterns.packs().max(1));
+            plan.indices.extend((0..rows).map(|_| queues.pop(0)));
+            plan.close_pack();
+        }
+        Ok(plan)
+    }
+
+    /// The heuristics find the packs of long rows first, and a dataset in that order would be a
+    /// curriculum that nobody asked for. So the patterns take turns. Each class then gives up its
+    /// rows at an even pace, which also keeps the packs near the order of the rows: a dataset on
+    /// disk is read from front to back.
+    fn deal(
+        &mut self,
+        patterns: &Patterns,
+        queues: &mut Queues,
+        first_class: usize,
+        interrupt: &mut Interrupt,
+    ) -> Result<(), PackError> {
+        let mut ends = try_with_capacity(patterns.patterns.len())?;
+        ends.extend(patterns.patterns.iter().scan(0, |end, pattern| {
+            *end += pattern.packs;
+            Some(*end)
+        }));
+        for pack in scattered(patterns.packs()) {
+            interrupt.step()?;
+            let pattern = &patterns.patterns[ends.partition_point(|&end| end as usize <= pack)];
+            self.indices.extend_from_slice(&patterns.classes[pattern.rows.clone()]);
+            self.close_pack();
+        }
+        // In a loop of their own, the cache misses overlap.
+        for index in &mut self.indices {
+            *index = queues.pop(first_class + *index as usize);
+        }
+        Ok(())
+    }
+
+    fn close_pack(&mut self) {
+        self.offsets.push(u32::try_from(self.indices.len()).expect("the row count was checked"));
+    }
+}
+
+/// Every number below `count` once, in steps of `count` over the golden ratio, so that any stretch
+/// of the sequence is spread over the whole range.
+fn scattered(count: usize) -> impl Iterator<Item = usize> {
+    fn gcd(a: usize, b: usize) -> usize {
+        if b == 0 { a } else { gcd(b, a % b) }
+    }
+    let mut stride = usize::try_from((count as u64 * 0x9E37_79B9) >> 32).expect("below `count`");
+    while gcd(count, stride) > 1 {
+        stride += 1;
+    }
+    let step = move |&at: &usize| Some(at + stride - if at + stride < count { 0 } else { count });
+    std::iter::successors(Some(0), step).take(count)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn naive_best_fit(lengths: &[u32], capacity: u32) -> usize {
+        let mut lengths = lengths.to_vec();
+        lengths.sort_unstable();
+        let mut spaces: Vec<u32> = Vec::new();
+        for &length in lengths.iter().rev() {
+            match spaces.iter_mut().filter(|space| **space >= length).min() {
+                Some(space) => *space -= length,
+                None => spaces.push(capacity - length),
+            }
+        }
+        spaces.len()
+    }
+
+    /// Lengths from 1 to the capacity, in bands of every width and position.
+    fn cases() -> impl Iterator<Item = (Vec<u32>, u32)> {
+        let mut state = 1_u64;
+        let mut below = move |limit: u32| {
+            state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+            (state >> 32) as u32 % limit
+        };
+        [1, 2, 7, 30, 512, (1 << 31) - 1].repeat(300).into_iter().map(move |capacity| {
+            let longest = 1 + below(capacity);
+            let band = 1 + below(longest);
+            ((0..below(120)).map(|_| longest - below(band)).collect(), capacity)
+        })
+    }
+
+    #[test]
+    fn best_fit_on_the_histogram_uses_as_many_packs_as_row_by_row() {
+        for (lengths, capacity) in cases() {
+            let classes = Histogram::new(&lengths).unwrap().classes;
+            let patterns = best_fit(&classes, capacity, &mut Interrupt::new(&mut || false));
+            assert_eq!(patterns.unwrap().packs(), naive_best_fit(&lengths, capacity));
+        }
+    }
+
+    #[test]
+    fn both_heuristics_place_every_row_within_the_capacity() {
+        for (lengths, capacity) in cases() {
+            let classes = Histogram::new(&lengths).unwrap().classes;
+            for heuristic in [best_fit, least_slack] {
+                let found = heuristic(&classes, capacity, &mut Interrupt::new(&mut || false));
+                let found = found.unwrap();
+                let mut placed = vec![0; classes.len()];
+                for pattern in &found.patterns {
+                    let mut tokens = 0;
+                    for &class in &found.classes[pattern.rows.clone()] {
+                        placed[class as usize] += pattern.packs;
+                        tokens += classes[class as usize].length;
+                    }
+                    assert!((1..=capacity).contains(&tokens));
+                }
+                assert!(placed.into_iter().eq(classes.iter().map(|class| class.rows)));
+            }
+        }
+    }
+
+    #[test]
+    fn scattering_is_a_permutation() {
+        for count in 0..300 {
+            let mut order: Vec<_> = scattered(count).collect();
+            order.sort_unstable();
+            assert!(order.into_iter().eq(0..count));
+        }
+    }
+
+    #[test]
+    fn a_long_search_can_be_stopped() {
+        let lengths: Vec<u32> = (1..100_000).collect();
+        let plan = Plan::new(&lengths, 1 << 20, &mut Interrupt::new(&mut || true));
+        assert_eq!(plan, Err(PackError::Interrupted));
+    }
+}
