@@ -15,6 +15,7 @@ from fastcollate.collators.spans import DataCollatorForSpanCorruption
 from fastcollate.collators.token_classification import DataCollatorForTokenClassification
 from fastcollate.collators.whole_words import DataCollatorForWholeWordMask
 from fastcollate.gathering import gather
+from fastcollate.packing import PackingPlan, pack_dataset, plan_packing
 from fastcollate.padding import pad, pad_batch
 
 __all__ = [
@@ -31,8 +32,11 @@ __all__ = [
     "DataCollatorWithFlattening",
     "DataCollatorWithPadding",
     "DefaultDataCollator",
+    "PackingPlan",
     "default_data_collator",
     "gather",
+    "pack_dataset",
     "pad",
     "pad_batch",
+    "plan_packing",
 ]

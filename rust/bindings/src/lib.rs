@@ -7,6 +7,7 @@ mod framework;
 mod input;
 mod objectives;
 mod output;
+mod pack;
 mod transfer;
 
 use pyo3::prelude::*;
@@ -30,6 +31,7 @@ mod _native {
             spans::{corrupt_spans, corrupted_length},
             tokens::mask_tokens,
         },
+        pack::{ArrowColumn, pack_positions, plan_packs, plan_pieces},
         transfer::{shrink, unshrink},
     };
     use pyo3::prelude::*;

@@ -4,6 +4,7 @@
 //! each cell of one column, and [`copy`] moves a cell's numbers into the output.
 
 pub mod array;
+pub mod arrow_stream;
 pub mod cells;
 pub mod copy;
 pub mod pylong;

@@ -1,0 +1,111 @@
+"""Packs a `Dataset`: in memory if it is there, else into a cache file beside its own."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Iterator, Mapping
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+from datasets import Dataset, Features, LargeList, List
+from datasets.fingerprint import Hasher
+
+from fastcollate.packing.losses import Losses
+from fastcollate.packing.packs import Packs
+from fastcollate.packing.rows import Rows
+from fastcollate.packing.settings import Settings
+
+# Raise it whenever the same rows would give other packs, so that old cache files go unused.
+_CACHE_VERSION = 1
+_CACHE_KEY = b"fastcollate"
+
+
+def pack_stored(dataset: Dataset, settings: Settings, options: Mapping[str, Any]) -> Dataset:
+    key = Hasher.hash(("pack_dataset", _CACHE_VERSION, dataset._fingerprint, astuple(settings)))
+    fingerprint = options.get("new_fingerprint") or key
+    path = _cache_path(dataset, fingerprint, options)
+
+    indices = dataset._indices
+    order = None if indices is None else indices.column(0).to_numpy().astype(np.int64)
+    rows = Rows(dataset.data.table, order)
+    packs = Packs(rows, settings)
+    Losses.of(rows, settings).warn(settings)
+
+    info = dataset.info.copy()
+    info.features = _packed_features(dataset.features, rows.per_token, packs.schema)
+    batches = _with_progress(packs, options.get("desc") or "Packing", to_file=path is not None)
+    if path is None:
+        table = pa.Table.from_batches(batches, packs.schema)
+    else:
+        reuse = options.get("load_from_cache_file")
+        reuse = datasets.is_caching_enabled() if reuse is None else reuse
+        if not (reuse and _cached_key(path) == key):
+            metadata = {**info.features.arrow_schema.metadata, _CACHE_KEY: key}
+            _write(path, packs.schema.with_metadata(metadata), batches)
+        table = datasets.table.MemoryMappedTable.from_file(str(path))
+
+    packed = Dataset(table, info=info, split=dataset.split, fingerprint=fingerprint)
+    _copy_format(dataset, packed, settings.added_columns)
+    packed._fingerprint = fingerprint
+    return packed
+
+
+def _packed_features(features: Features, per_token: list[str], schema: pa.Schema) -> Features:
+    """Keeps what Arrow's types don't tell, such as the names of a `ClassLabel`."""
+    packed = Features.from_arrow_schema(schema)
+    for name, feature in features.items():
+        if name not in per_token:
+            packed[name] = List(feature)
+        elif isinstance(feature, List | LargeList):
+            packed[name] = type(feature)(feature.feature)
+    return packed
+
+
+def _copy_format(dataset: Dataset, packed: Dataset, added_columns: list[str]) -> None:
+    kept = dataset.format
+    is_subset = kept["columns"] != dataset.column_names
+    packed.set_format(**kept | {"columns": kept["columns"] + added_columns if is_subset else None})
+
+
+def _with_progress(packs: Packs, description: str, *, to_file: bool) -> Iterator[pa.RecordBatch]:
+    with datasets.utils.tqdm(total=len(packs), unit=" packs", desc=description) as bar:
+        for batch in packs.batches(to_file=to_file):
+            bar.update(len(batch))
+            yield batch
+
+
+def _cache_path(dataset: Dataset, fingerprint: str, options: Mapping[str, Any]) -> Path | None:
+    name = options.get("cache_file_name")
+    if options.get("keep_in_memory"):
+        if name:
+            raise ValueError("map_kwargs has both keep_in_memory and cache_file_name; choose one")
+        return None
+    if name:
+        return Path(name)
+    return Path(dataset._get_cache_file_path(fingerprint)) if dataset.cache_files else None
+
+
+def _cached_key(path: Path) -> str | None:
+    try:
+        with pa.memory_map(str(path)) as file:
+            metadata = pa.ipc.open_stream(file).schema.metadata or {}
+    except (OSError, pa.ArrowInvalid):
+        return None
+    return str(metadata.get(_CACHE_KEY, b"").decode())
+
+
+def _write(path: Path, schema: pa.Schema, batches: Iterator[pa.RecordBatch]) -> None:
+    """The file appears whole or not at all, even if several processes write it at once."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"tmp-{uuid.uuid4().hex}")
+    try:
+        with pa.OSFile(str(partial), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
+            for batch in batches:
+                writer.write_batch(batch)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,73 @@
+"""Packs an `IterableDataset`, one window of rows at a time."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping
+
+import pyarrow as pa
+from datasets import IterableDataset
+from datasets.features.features import cast_to_python_objects
+
+from fastcollate.packing.losses import Losses
+from fastcollate.packing.packs import Packs
+from fastcollate.packing.rows import Rows
+from fastcollate.packing.settings import Settings
+
+WINDOW_ROWS = 10_000
+
+
+def pack_stream(dataset: IterableDataset, settings: Settings, window: object) -> IterableDataset:
+    window = WINDOW_ROWS if window is None else window
+    if not isinstance(window, numbers.Integral) or int(window) < 1:
+        raise ValueError(f"batch_size is {window!r}; give the number of rows to plan together")
+    packer = _WindowPacker(settings)
+    # Without features, `datasets` infers Arrow types row by row, and fails at an empty row or None.
+    typed = dataset.features is not None
+    packed = dataset.with_format("arrow" if typed else None).map(
+        packer.pack_table if typed else packer.pack_lists,
+        batched=True,
+        batch_size=int(window),
+        with_indices=True,
+    )
+    return packed.with_format(dataset._formatting and dataset._formatting.format_type)
+
+
+class _WindowPacker:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        # Settled by the first window, so that a column has one shape all along the stream.
+        self._per_token: list[str] | None = None
+        self._losses = self._reported = Losses()
+
+    def pack_lists(self, window: Mapping[str, list[object]], row_numbers: list[int]) -> object:
+        columns = {}
+        for name, values in window.items():
+            try:
+                columns[name] = pa.array(cast_to_python_objects(values, only_1d_for_numpy=True))
+            except (ValueError, TypeError, OverflowError) as error:
+                raise ValueError(
+                    f"rows {row_numbers[0]} to {row_numbers[-1]}, column {name!r}: {error}; "
+                    "give its values one Arrow type, or remove the column"
+                ) from error
+        return self.pack_table(pa.table(columns), row_numbers).to_pydict()
+
+    def pack_table(self, window: pa.Table, row_numbers: list[int]) -> pa.Table:
+        # A window often comes as one chunk for each row.
+        rows = Rows(window.combine_chunks(), first_row=row_numbers[0], per_token=self._per_token)
+        self._per_token = rows.per_token
+        packs = Packs(rows, self._settings)
+        if row_numbers[0] == 0:
+            self._losses = self._reported = Losses()
+        self._report(Losses.of(rows, self._settings))
+        return pa.Table.from_batches(packs.batches(), packs.schema)
+
+    def _report(self, window: Losses) -> None:
+        """Warns whenever a count has doubled: a stream may have a million windows."""
+        total = self._losses = self._losses + window
+        if any(
+            getattr(total, count) >= max(1, 2 * getattr(self._reported, count))
+            for count in ("cut_rows", "cut_tokens", "unlabelled_rows", "empty_rows")
+        ):
+            self._reported = total
+            total.warn(self._settings, so_far=True)
