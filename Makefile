@@ -26,6 +26,7 @@ format: .venv/torch/.installed
 	.venv/torch/bin/ruff format
 
 bench: build-torch
+	$(TOOLS)/uv pip install --quiet --python .venv/torch --group bench
 	.venv/torch/bin/python -m pytest -q benches --benchmark-quiet $(ARGS)
 
 wheel: $(TOOLS)/uv
@@ -41,7 +42,7 @@ build-%: .venv/%/.installed
 
 .venv/%/.installed: pyproject.toml $(TOOLS)/uv
 	$(TOOLS)/uv venv --quiet --allow-existing --python $(TOOLS)/python $(@D)
-	$(TOOLS)/uv pip install --quiet --python $(@D) --group $*
+	$(TOOLS)/uv pip install --quiet --compile-bytecode --python $(@D) --group $*
 	touch $@
 
 $(TOOLS)/uv:

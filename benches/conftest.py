@@ -63,5 +63,6 @@ def pytest_terminal_summary(terminalreporter):
             ratio = seconds / times[OURS]
             line = f"    {name:32} {seconds * 1e6:12,.1f} µs {ratio:9.2f}×"
             if name in targets:
-                line += f"   target {targets[name]:.3g}×: {'met' if ratio >= targets[name] else 'MISSED'}"
+                verdict = "met" if ratio >= targets[name] else "MISSED"
+                line += f"   target {targets[name]:.3g}×: {verdict}"
             terminalreporter.line(line)

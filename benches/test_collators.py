@@ -3,12 +3,12 @@
 from functools import partial
 
 import numpy as np
-import peers
 import pytest
 import transformers
-import workloads
 
 import fastcollate
+import peers
+import workloads
 
 PT = 'transformers "pt"'
 

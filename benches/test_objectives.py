@@ -5,9 +5,9 @@ from functools import partial
 import numpy as np
 import pytest
 import transformers
-import workloads
 
 import fastcollate
+import workloads
 
 
 def share_of_targets(batch, rows):

@@ -1,6 +1,7 @@
 """Fast, checked collators that turn tokenized rows into training batches."""
 
 from fastcollate._native import __version__ as __version__
+from fastcollate.arrow import zero_copy
 from fastcollate.batch import Batch
 from fastcollate.collators.base import DataCollatorMixin
 from fastcollate.collators.default import DefaultDataCollator, default_data_collator
@@ -39,4 +40,5 @@ __all__ = [
     "pad",
     "pad_batch",
     "plan_packing",
+    "zero_copy",
 ]

@@ -24,6 +24,9 @@ class Padded:
     ambiguous: list[str]
     def __init__(self, columns: dict[str, Any]) -> None: ...
 
+class ArrowNumbers:
+    def __init__(self, table: Any, format: str | None) -> None: ...
+
 class Marker:
     def __init__(self, ids: Sequence[int]) -> None: ...
 

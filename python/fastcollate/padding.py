@@ -111,6 +111,8 @@ def _pad_for(
 
 def pad_as_given(tokenizer: Any, rows: Any, layout: Layout, warn: Warn, **options: Any) -> Batch:
     """Pads into the kind of container that the rows' ids came in."""
+    # The rows of `zero_copy` show their container only once they are made.
+    rows = list(rows) if isinstance(rows, list) else rows
     given = _native.columns(rows, layout.fields, layout.main)
     if own_pad.is_overridden(tokenizer):
         return Batch(own_pad.call(tokenizer, given, layout, None, **options))

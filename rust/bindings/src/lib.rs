@@ -24,6 +24,7 @@ mod _native {
             stack::stack,
         },
         counter::fetch_add,
+        input::arrow::ArrowNumbers,
         objectives::{
             causal::{causal_labels, hide_labels},
             permutation::permute,

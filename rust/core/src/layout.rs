@@ -115,6 +115,9 @@ pub fn first_unaligned(shapes: &[Shape], lengths: &[usize]) -> Option<usize> {
 
 /// The shape of one item of a column that is to be padded, which all its cells must share.
 pub fn item_shape(column: &str, shapes: &[Shape]) -> Result<Shape> {
+    if shapes.iter().all(|shape| shape.depth() == 1) {
+        return Ok(Shape::default());
+    }
     let model = shapes.iter().position(|shape| shape.length() > 0).unwrap_or(0);
     let item = shapes.get(model).map(Shape::item).unwrap_or_default();
     for (row, shape) in shapes.iter().enumerate() {

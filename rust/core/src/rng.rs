@@ -34,12 +34,6 @@ impl Chance {
     pub fn new(probability: f64) -> Self {
         Self((probability.clamp(0.0, 1.0) * Self::ONE as f64) as u64)
     }
-
-    /// Whether an event of this probability happens for a uniform `draw`.
-    #[inline]
-    pub fn covers(self, draw: u64) -> bool {
-        draw >> 1 < self.0
-    }
 }
 
 const BUFFERED: usize = 16;
@@ -83,16 +77,17 @@ impl Rng {
         multiply(self.draw(), bound as u64).0 as usize
     }
 
-    /// 64 independent bits, each set with this chance.
+    /// A word whose lowest `count` bits, 1 to 64, are each set with this chance.
     ///
     /// Each bit compares its own uniform number with the chance, one binary digit per draw. Half of
     /// the open comparisons end at each digit, so about 7 draws settle all 64.
     #[inline]
-    pub fn bits(&mut self, chance: Chance) -> u64 {
+    pub fn bits(&mut self, chance: Chance, count: usize) -> u64 {
+        let mut open = u64::MAX >> (64 - count);
         if chance.0 == Chance::ONE {
-            return u64::MAX;
+            return open;
         }
-        let (mut digits, mut open, mut below) = (chance.0 << 1, u64::MAX, 0);
+        let (mut digits, mut below) = (chance.0 << 1, 0);
         while open != 0 && digits != 0 {
             let digit = (digits >> 63).wrapping_neg();
             let differs = self.draw() ^ digit;
@@ -107,6 +102,16 @@ impl Rng {
     pub fn pick<T>(&mut self, items: &mut [T], at: usize) {
         items.swap(at, at + self.below(items.len() - at));
     }
+}
+
+/// The positions of a word's set bits, lowest first.
+#[inline]
+pub fn ones(mut word: u64) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lowest = (word != 0).then_some(word.trailing_zeros() as usize);
+        word &= word.wrapping_sub(1);
+        lowest
+    })
 }
 
 #[cfg(test)]
@@ -128,7 +133,7 @@ mod tests {
     fn bits_are_set_at_the_stated_rate() {
         let mut rng = Rng::new([7, 0], [0, 0]);
         for p in [0.0, 1e-3, 0.15, 0.5, 0.9, 1.0] {
-            let set: u32 = (0..20_000).map(|_| rng.bits(Chance::new(p)).count_ones()).sum();
+            let set: u32 = (0..20_000).map(|_| rng.bits(Chance::new(p), 64).count_ones()).sum();
             let trials = 64.0 * 20_000.0;
             let deviation = (trials * p * (1.0 - p)).sqrt();
             assert!((f64::from(set) - trials * p).abs() <= 4.0 * deviation, "{p}: {set}");

@@ -16,6 +16,13 @@ pub struct Shape {
 }
 
 impl Shape {
+    /// One dimension; `None` past the limit.
+    #[inline]
+    pub fn flat(length: usize) -> Option<Self> {
+        let length = u32::try_from(length).ok().filter(|_| length <= MAX_ELEMENTS)?;
+        Some(Self { depth: 1, dims: [length, 0, 0, 0, 0, 0, 0, 0] })
+    }
+
     /// Adds an innermost dimension, or says which limit that would pass.
     #[inline]
     pub fn push(&mut self, dim: usize) -> std::result::Result<(), String> {

@@ -11,8 +11,8 @@ use fastcollate_core::typing::Leaf;
 use numpy::PyUntypedArrayMethods;
 
 use super::copy::{Fault, Leniency, copy};
-use super::pylong::prefetch;
 use super::value::Value;
+use super::{prefetch, pylong};
 use crate::error::Result;
 
 pub struct Cells<'py> {
@@ -33,6 +33,18 @@ pub enum Holds<'py> {
     Other(Value<'py>),
 }
 
+/// The shape and the leaf of the commonest cells: one flat run of numbers.
+#[inline(always)]
+fn flat(value: &Value<'_>) -> Option<(Shape, Leaf)> {
+    let (length, leaf) = match value {
+        Value::Items(items) => (pylong::length_if_ints(items)?, Leaf::Python(Kind::Int)),
+        Value::Array(array, _, leaf) if array.ndim() == 1 => (array.shape()[0], *leaf),
+        Value::Arrow(run) => (run.length(), run.leaf()?),
+        _ => return None,
+    };
+    Shape::flat(length).filter(|_| length > 0).zip(Some(leaf))
+}
+
 impl<'py> Cells<'py> {
     pub fn new(name: &str, rows: usize) -> Result<Self> {
         // A tokenizer's `word_ids()` has `None` for special tokens.
@@ -42,14 +54,28 @@ impl<'py> Cells<'py> {
     }
 
     /// Adds the next row's cell. Its shape is that of its first items; `copy` checks the rest.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, value: Value<'py>) -> Result<Holds<'py>> {
-        let mut shape = Shape::default();
-        let holds =
-            self.descend(&value, &mut shape).map_err(|f| f.at(self.values.len(), &self.name))?;
+        let (shape, holds) = if let Some((shape, leaf)) = flat(&value) {
+            self.note(leaf);
+            (shape, Holds::Numbers)
+        } else {
+            let mut shape = Shape::default();
+            let holds = self
+                .descend(&value, &mut shape)
+                .map_err(|f| f.at(self.values.len(), &self.name))?;
+            (shape, holds)
+        };
         self.shapes.push(shape);
         self.values.push(value);
         Ok(holds)
+    }
+
+    #[inline]
+    fn note(&mut self, leaf: Leaf) {
+        if self.leaves.last() != Some(&leaf) && !self.leaves.contains(&leaf) {
+            self.leaves.push(leaf);
+        }
     }
 
     fn descend(
@@ -67,7 +93,7 @@ impl<'py> Cells<'py> {
                 }
                 *leaf
             }
-            Value::Items(_) => {
+            Value::Items(_) | Value::Arrow(_) => {
                 let length = value.length().unwrap_or(0);
                 shape.push(length).map_err(Fault::Bad)?;
                 return if length == 0 {
@@ -79,9 +105,7 @@ impl<'py> Cells<'py> {
             Value::None if self.none.is_some() && shape.depth() > 0 => Leaf::Python(Kind::Int),
             Value::None | Value::Other(_) => return Ok(Holds::Other(value.clone())),
         };
-        if !self.leaves.contains(&leaf) {
-            self.leaves.push(leaf);
-        }
+        self.note(leaf);
         Ok(Holds::Numbers)
     }
 
@@ -111,7 +135,10 @@ impl<'py> Cells<'py> {
     }
 
     pub fn is_array(&self, row: usize) -> bool {
-        matches!(self.values[row], Value::Array(..))
+        match &self.values[row] {
+            Value::Arrow(run) => run.is_array(),
+            value => matches!(value, Value::Array(..)),
+        }
     }
 
     /// Drops the first axis, of size 1, from the cells that `select` picks.
@@ -160,8 +187,12 @@ impl<'py> Cells<'py> {
 
     #[inline]
     pub fn prefetch(&self, row: usize) {
-        if let Value::Items(items) = &self.values[row] {
-            prefetch(items);
+        match &self.values[row] {
+            Value::Items(items) => pylong::prefetch(items),
+            Value::Arrow(run) => {
+                run.bytes().iter().for_each(|(bytes, _)| prefetch::start_of(bytes));
+            }
+            _ => {}
         }
     }
 

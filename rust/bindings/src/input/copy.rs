@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use fastcollate_core::convert::convert;
-use fastcollate_core::element::{Element, Kind, Scalar};
+use fastcollate_core::element::{DType, Element, Kind, Scalar};
 use fastcollate_core::shape::Shape;
 use fastcollate_core::{Error, with_element};
 use numpy::PyUntypedArrayMethods;
@@ -68,6 +68,12 @@ pub struct Leniency {
     pub none: Option<Scalar>,
 }
 
+impl Leniency {
+    fn allows<T: Element>(self, kind: Kind) -> bool {
+        self.coerces || kind <= T::DTYPE.kind()
+    }
+}
+
 /// Copies the items `take` of `value`, which should have `shape`, into `out`, which they fill.
 pub fn copy<T: Element>(
     value: &Value<'_>,
@@ -76,50 +82,31 @@ pub fn copy<T: Element>(
     out: &mut [T],
     leniency: Leniency,
 ) -> Result<(), Fault> {
-    let allows = |kind: Kind| leniency.coerces || kind <= T::DTYPE.kind();
     let is_sequence = shape.depth() > 0;
     match (value, leniency.none) {
         (&Value::Number(number, _), _) | (Value::None, Some(number)) if !is_sequence => {
-            let converted = T::from_scalar(number).filter(|_| allows(number.kind()));
+            let converted = T::from_scalar(number).filter(|_| leniency.allows::<T>(number.kind()));
             out[0] = converted.ok_or(Fault::Misfit(number))?;
             Ok(())
         }
         (Value::Array(array, dtype, _), _) if array.shape().iter().copied().eq(shape.dims()) => {
-            if out.is_empty() {
-                return Ok(());
-            }
-            let start = take.start * (out.len() / take.len());
-            with_bytes(array, *dtype, |bytes| {
-                with_element!(*dtype, S => {
-                    let source: &[S] = bytemuck::cast_slice(bytes);
-                    let source = source.get(start..start + out.len()).ok_or_else(Fault::changed)?;
-                    if !allows(dtype.kind()) {
-                        return Err(Fault::Misfit(source[0].to_scalar()));
-                    }
-                    convert(source, out).map_err(Fault::Misfit)
-                })
-            })?
+            with_bytes(array, *dtype, |bytes| copy_bytes(bytes, *dtype, &take, out, leniency))?
         }
-        (Value::Items(items), _) if is_sequence && value.length() == Some(shape.length()) => {
-            let item = shape.item();
-            let size = if item.depth() == 0 { 1 } else { out.len() / take.len().max(1) };
-            let mut done = 0;
-            loop {
-                if item.depth() == 0 {
-                    done += read_run(items, take.start + done, &mut out[done..]);
-                }
-                if done == take.len() {
-                    return Ok(());
-                }
-                let (at, slots) = (take.start + done, &mut out[done * size..][..size]);
-                value
-                    .item(at)
-                    .and_then(|inner| copy(&inner, &item, 0..item.length(), slots, leniency))
-                    .map_err(|fault| fault.within(at))?;
-                if value.length() != Some(shape.length()) {
-                    return Err(Fault::changed());
-                }
-                done += 1;
+        (Value::Items(_) | Value::Arrow(_), _)
+            if is_sequence && value.length() == Some(shape.length()) =>
+        {
+            let done = match value {
+                Value::Items(items) if shape.depth() == 1 => read_run(items, take.start, out),
+                Value::Arrow(run) if shape.depth() == 1 => match run.bytes() {
+                    Some((bytes, dtype)) => return copy_bytes(bytes, dtype, &take, out, leniency),
+                    None => 0,
+                },
+                _ => 0,
+            };
+            if done == take.len() {
+                Ok(())
+            } else {
+                copy_items(value, shape, take, done, out, leniency)
             }
         }
         _ if is_sequence => {
@@ -127,4 +114,53 @@ pub fn copy<T: Element>(
         }
         _ => Err(Fault::bad(format!("expected a number, found {}", value.describe()))),
     }
+}
+
+fn copy_bytes<T: Element>(
+    bytes: &[u8],
+    dtype: DType,
+    take: &Range<usize>,
+    out: &mut [T],
+    leniency: Leniency,
+) -> Result<(), Fault> {
+    if out.is_empty() {
+        return Ok(());
+    }
+    let start = if take.start == 0 { 0 } else { take.start * (out.len() / take.len()) };
+    with_element!(dtype, S => {
+        let source: &[S] = bytemuck::cast_slice(bytes);
+        let source = source.get(start..start + out.len()).ok_or_else(Fault::changed)?;
+        if !leniency.allows::<T>(dtype.kind()) {
+            return Err(Fault::Misfit(source[0].to_scalar()));
+        }
+        convert(source, out).map_err(Fault::Misfit)
+    })
+}
+
+/// Goes on after `done` items, one at a time wherever they are not plain numbers.
+#[inline(never)]
+fn copy_items<T: Element>(
+    value: &Value<'_>,
+    shape: &Shape,
+    take: Range<usize>,
+    mut done: usize,
+    out: &mut [T],
+    leniency: Leniency,
+) -> Result<(), Fault> {
+    let (item, size) = (shape.item(), out.len() / take.len());
+    while done < take.len() {
+        let (at, slots) = (take.start + done, &mut out[done * size..][..size]);
+        value
+            .item(at)
+            .and_then(|inner| copy(&inner, &item, 0..item.length(), slots, leniency))
+            .map_err(|fault| fault.within(at))?;
+        if value.length() != Some(shape.length()) {
+            return Err(Fault::changed());
+        }
+        done += 1;
+        if let (Value::Items(items), 0) = (value, item.depth()) {
+            done += read_run(items, take.start + done, &mut out[done..]);
+        }
+    }
+    Ok(())
 }

@@ -1,12 +1,15 @@
 //! Reads rows as users have them.
 //!
-//! A [`table::Table`] sorts the rows into columns, [`cells::Cells`] finds the shape and type of
+//! A [`table::Table`] sorts the rows into [`column::Column`]s, [`cells::Cells`] finds the shape and type of
 //! each cell of one column, and [`copy`] moves a cell's numbers into the output.
 
 pub mod array;
+pub mod arrow;
 pub mod arrow_stream;
 pub mod cells;
+pub mod column;
 pub mod copy;
+mod prefetch;
 pub mod pylong;
 pub mod table;
 pub mod value;

@@ -3,7 +3,7 @@
 //! This is the only file that knows CPython's layouts. Other interpreters, versions that it was
 //! not written for and free-threaded builds read nothing here, and take the C API for every item.
 
-pub use imp::{prefetch, read_run, verify_layout};
+pub use imp::{length_if_ints, prefetch, read_run, verify_layout};
 
 #[cfg(not(any(PyPy, GraalPy, Py_GIL_DISABLED, Py_LIMITED_API, Py_3_16)))]
 mod imp {
@@ -14,6 +14,8 @@ mod imp {
     use pyo3::ffi::{self, PyObject};
     use pyo3::prelude::*;
     use pyo3::types::PyList;
+
+    use crate::input::prefetch;
 
     static IS_VERIFIED: AtomicBool = AtomicBool::new(false);
 
@@ -118,6 +120,8 @@ mod imp {
             || {
                 let mut done = 0;
                 for (block, slots) in items.chunks_exact(BLOCK).zip(out.chunks_exact_mut(BLOCK)) {
+                    prefetch::line(block.as_ptr().wrapping_add(4 * BLOCK));
+                    prefetch::line(block.as_ptr().wrapping_add(4 * BLOCK + BLOCK / 2));
                     // Masks and labels are long runs of one object: compare pointers, read it once.
                     let first = block[0];
                     let differences =
@@ -126,6 +130,10 @@ mod imp {
                         let Some(value) = read(first) else { return done };
                         slots.fill(value);
                     } else {
+                        // Two integers share a line, and a row's were mostly allocated in order.
+                        if let Some(ahead) = items.get(done + 2 * BLOCK..done + 3 * BLOCK) {
+                            ahead.iter().step_by(2).for_each(|&item| prefetch::line(item));
+                        }
                         for (at, (slot, &item)) in slots.iter_mut().zip(block).enumerate() {
                             let Some(value) = read(item) else { return done + at };
                             *slot = value;
@@ -143,18 +151,21 @@ mod imp {
         )
     }
 
-    /// Asks the CPU to fetch the start of a sequence that is read next.
-    pub fn prefetch(sequence: &Bound<'_, PyAny>) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: nothing here calls into Python, and a prefetch reads nothing and never faults.
+    /// The length of a list or tuple whose first item is an exact `int`.
+    #[inline]
+    pub fn length_if_ints(sequence: &Bound<'_, PyAny>) -> Option<usize> {
+        // SAFETY: nothing here calls into Python, and the sequence keeps its items alive.
         unsafe {
-            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-            for line in items(sequence).chunks(8).take(8) {
-                _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().cast());
-            }
+            let items = items(sequence);
+            (ffi::PyLong_CheckExact(*items.first()?) != 0).then_some(items.len())
         }
-        #[cfg(not(target_arch = "x86_64"))]
-        let _ = sequence;
+    }
+
+    /// Fetches the pointers that a sequence starts with.
+    #[inline]
+    pub fn prefetch(sequence: &Bound<'_, PyAny>) {
+        // SAFETY: nothing here calls into Python.
+        prefetch::start_of(unsafe { items(sequence) });
     }
 
     /// Turns direct reading on if it agrees with the C API.
@@ -181,6 +192,10 @@ mod imp {
 
     pub fn read_run<T>(_: &Bound<'_, PyAny>, _: usize, _: &mut [T]) -> usize {
         0
+    }
+
+    pub fn length_if_ints(_: &Bound<'_, PyAny>) -> Option<usize> {
+        None
     }
 
     pub fn prefetch(_: &Bound<'_, PyAny>) {}

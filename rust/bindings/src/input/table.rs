@@ -2,12 +2,14 @@
 
 use fastcollate_core::Error;
 use fastcollate_core::error::try_vec;
+use numpy::PyReadonlyArray1;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyMapping, PyString, PyTuple, PyType};
+use pyo3::types::{PyDict, PyInt, PyList, PyMapping, PyString, PyTuple, PyType};
 
-use super::cells::{Cells, Holds};
-use super::value::{Value, describe};
+use super::arrow::ArrowNumbers;
+pub use super::column::{Column, Content};
+use super::value::describe;
 use crate::error::Result;
 
 pub struct Table<'py> {
@@ -16,25 +18,6 @@ pub struct Table<'py> {
     pub columns: Vec<Column<'py>>,
     /// Whether row 0 was a sequence of tokens, with no name.
     pub is_bare: bool,
-}
-
-pub struct Column<'py> {
-    pub key: Bound<'py, PyAny>,
-    pub name: String,
-    source: Source<'py>,
-}
-
-enum Source<'py> {
-    /// One object for each row; `None` where the row lacks the key.
-    Objects(Vec<Bound<'py, PyAny>>),
-    /// Row 0 lacks the key, and this row is the first to have it.
-    Stray(usize, Bound<'py, PyAny>),
-}
-
-pub enum Content<'py> {
-    Numbers(Cells<'py>),
-    /// Strings or other objects, as they came.
-    Objects(Bound<'py, PyList>),
 }
 
 /// How rows that are not mappings get their keys.
@@ -47,17 +30,50 @@ pub struct Naming<'a, 'py> {
 }
 
 impl<'py> Table<'py> {
-    /// Reads an iterable of rows, or a mapping of columns. A batch has at least one row.
+    /// Reads an iterable of rows, a mapping of columns or an Arrow table. A batch has at least one row.
     pub fn read(batch: &Bound<'py, PyAny>, naming: Naming<'_, 'py>) -> Result<Self> {
-        let is_list = batch.is_instance_of::<PyList>();
-        let table = match (!is_list).then(|| batch.cast::<PyMapping>().ok()).flatten() {
-            Some(columns) => Self::of_columns(columns)?,
-            None => Self::of_rows(&snapshot(batch, "a batch")?, naming)?,
+        let table = if batch.is_exact_instance_of::<PyList>() {
+            Self::of_rows(&snapshot(batch, "a batch")?, naming)?
+        } else if let Some(table) = Self::of_arrow(batch)? {
+            table
+        } else if let Ok(columns) = batch.cast::<PyMapping>() {
+            Self::of_columns(columns)?
+        } else {
+            Self::of_rows(&snapshot(batch, "a batch")?, naming)?
         };
         if table.rows == 0 {
             return Err(Error::Batch("the batch has no rows".into()).into());
         }
         Ok(table)
+    }
+
+    /// `fastcollate.arrow.in_place` says which rows of which table to read, if the batch is Arrow.
+    fn of_arrow(batch: &Bound<'py, PyAny>) -> Result<Option<Self>> {
+        /// Each column's key, with its position among the numbers or else its cells.
+        type Keys<'py> = Vec<(Bound<'py, PyAny>, Bound<'py, PyAny>)>;
+        type Parts<'py> = (Bound<'py, ArrowNumbers>, PyReadonlyArray1<'py, i64>, Keys<'py>);
+        let py = batch.py();
+        let in_place =
+            py.import(intern!(py, "fastcollate.arrow"))?.getattr(intern!(py, "in_place"))?;
+        let Some((numbers, rows, keys)) = in_place.call1((batch,))?.extract::<Option<Parts>>()?
+        else {
+            return Ok(None);
+        };
+        let (numbers, rows) = (numbers.get(), rows.as_slice().map_err(PyErr::from)?);
+        let mut table = Self { rows: rows.len(), columns: Vec::new(), is_bare: false };
+        let places = if keys.iter().any(|(_, cells)| cells.is_instance_of::<PyInt>()) {
+            numbers.locate(rows)?
+        } else {
+            Vec::new()
+        };
+        for (key, cells) in keys {
+            table.columns.push(if cells.is_instance_of::<PyInt>() {
+                Column::of_values(key, numbers.cells(cells.extract()?, &places)?)
+            } else {
+                Column::new(key, snapshot(&cells, "a column")?)
+            });
+        }
+        Ok(Some(table))
     }
 
     fn of_columns(mapping: &Bound<'py, PyMapping>) -> Result<Self> {
@@ -145,7 +161,7 @@ fn note_strays<'py>(
         let (key, cell): (Bound<'py, PyAny>, Bound<'py, PyAny>) = item.extract()?;
         if !cell.is_none() && !seen.contains(&key)? {
             seen.set_item(&key, true)?;
-            strays.push(Column { name: key.to_string(), key, source: Source::Stray(at, cell) });
+            strays.push(Column::stray(key, at, cell));
         }
     }
     Ok(())
@@ -214,88 +230,4 @@ fn is_sequence(class: &Bound<'_, PyType>) -> PyResult<bool> {
     Ok(class.hasattr(intern!(py, "__len__"))?
         && class.hasattr(intern!(py, "__getitem__"))?
         && !class.hasattr(intern!(py, "__dataclass_fields__"))?)
-}
-
-const ABSENT: &str = "give every row the same columns";
-
-impl<'py> Column<'py> {
-    pub fn new(key: Bound<'py, PyAny>, cells: Vec<Bound<'py, PyAny>>) -> Self {
-        let name = key
-            .cast::<PyString>()
-            .map_or_else(|_| key.to_string(), |name| name.to_string_lossy().into());
-        Self { key, name, source: Source::Objects(cells) }
-    }
-
-    fn present(&self) -> impl Iterator<Item = &Bound<'py, PyAny>> {
-        let cells = match &self.source {
-            Source::Objects(cells) => cells.as_slice(),
-            Source::Stray(_, cell) => std::slice::from_ref(cell),
-        };
-        cells.iter().filter(|cell| !cell.is_none())
-    }
-
-    /// The first cell that is not `None`.
-    pub fn first(&self) -> Option<&Bound<'py, PyAny>> {
-        self.present().next()
-    }
-
-    pub fn is_blank(&self) -> bool {
-        self.first().is_none()
-    }
-
-    /// Whether it has strings, and nothing else but `None`.
-    pub fn is_text(&self) -> bool {
-        !self.is_blank() && self.present().all(PyAnyMethods::is_instance_of::<PyString>)
-    }
-
-    /// One object for each row. A key that is missing or `None` in some rows only is an error.
-    fn objects(&self) -> Result<&[Bound<'py, PyAny>]> {
-        let (absent, present) = match &self.source {
-            Source::Stray(row, _) => (0, *row),
-            Source::Objects(cells) => {
-                let absent = cells.iter().position(PyAnyMethods::is_none);
-                match absent.zip(cells.iter().position(|cell| !cell.is_none())) {
-                    Some(rows) => rows,
-                    None => return Ok(cells),
-                }
-            }
-        };
-        let problem = format!("missing or None, but row {present} has a value; {ABSENT}");
-        Err(Error::cell(absent, &self.name, problem).into())
-    }
-
-    pub fn to_list(&self) -> Result<Bound<'py, PyList>> {
-        let list = PyList::empty(self.key.py());
-        self.objects()?.iter().try_for_each(|cell| list.append(cell))?;
-        Ok(list)
-    }
-
-    /// Numbers if any cell has them, and then all must.
-    pub fn content(&self) -> Result<Content<'py>> {
-        match self.read()? {
-            (cells, None) => Ok(Content::Numbers(cells)),
-            (cells, Some(_)) if cells.leaves.is_empty() => Ok(Content::Objects(self.to_list()?)),
-            (_, Some(error)) => Err(error.into()),
-        }
-    }
-
-    pub fn numbers(&self) -> Result<Cells<'py>> {
-        let (cells, error) = self.read()?;
-        error.map_or(Ok(cells), |error| Err(error.into()))
-    }
-
-    /// The cells, and what to say of the first that holds something other than numbers.
-    fn read(&self) -> Result<(Cells<'py>, Option<Error>)> {
-        let objects = self.objects()?;
-        let mut cells = Cells::new(&self.name, objects.len())?;
-        let mut error = None;
-        for (row, object) in objects.iter().enumerate() {
-            let value = Value::of(object).map_err(|fault| fault.at(row, &self.name))?;
-            if let (Holds::Other(found), None) = (cells.push(value)?, &error) {
-                let problem = format!("expected numbers, found {}", found.describe());
-                error = Some(Error::cell(row, &self.name, problem));
-            }
-        }
-        Ok((cells, error))
-    }
 }

@@ -5,14 +5,15 @@ use fastcollate_core::shape::MAX_ELEMENTS;
 use fastcollate_core::typing::Leaf;
 use fastcollate_core::with_element;
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{
     PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PySequence, PyString, PyTuple, PyType,
 };
+use pyo3::{IntoPyObjectExt, intern};
 
 use super::array::{dtype_of, from_scalar, with_bytes};
+use super::arrow::Run;
 use super::copy::Fault;
 
 #[derive(Clone)]
@@ -22,6 +23,8 @@ pub enum Value<'py> {
     Items(Bound<'py, PyAny>),
     /// Of at least one dimension.
     Array(Bound<'py, PyUntypedArray>, DType, Leaf),
+    /// A list in an Arrow column.
+    Arrow(Run),
     None,
     Other(Bound<'py, PyAny>),
 }
@@ -111,6 +114,7 @@ impl<'py> Value<'py> {
                 Err(_) => items.cast::<PyTuple>().ok().map(PyTupleMethods::len),
             },
             Self::Array(array, ..) => array.shape().first().copied(),
+            Self::Arrow(run) => Some(run.length()),
             _ => None,
         }
     }
@@ -130,16 +134,37 @@ impl<'py> Value<'py> {
                     other => other,
                 });
             }
+            Self::Arrow(run) => return run.item(at).ok_or_else(Fault::changed),
             _ => return Err(Fault::changed()),
         };
         Self::of(&item.map_err(|_| Fault::changed())?)
+    }
+
+    /// The value as a Python object. Arrow's lists become Python's.
+    pub fn to_python(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        match self {
+            Self::Number(Scalar::Bool(value), _) => value.into_bound_py_any(py),
+            Self::Number(Scalar::Int(value), _) => value.into_bound_py_any(py),
+            Self::Number(Scalar::UInt(value), _) => value.into_bound_py_any(py),
+            Self::Number(Scalar::Float(value), _) => value.into_bound_py_any(py),
+            Self::Items(object) | Self::Other(object) => Ok(object.clone()),
+            Self::Array(array, ..) => Ok(array.clone().into_any()),
+            Self::Arrow(run) => {
+                let list = PyList::empty(py);
+                for item in (0..).map_while(|at| run.item(at)) {
+                    list.append(item.to_python(py)?)?;
+                }
+                Ok(list.into_any())
+            }
+            Self::None => Ok(py.None().into_bound(py)),
+        }
     }
 
     /// For error messages.
     pub fn describe(&self) -> String {
         match self {
             Self::Number(value, _) => format!("the number {value}"),
-            Self::Items(_) | Self::Array(..) => {
+            Self::Items(_) | Self::Array(..) | Self::Arrow(_) => {
                 format!("a sequence of {}", self.length().unwrap_or(0))
             }
             Self::None => "None".into(),

@@ -73,7 +73,9 @@ fn run<'py, T: Id>(
     let corruption = Corruption {
         mask_id: T::from_id(masking.mask_id)?,
         masked: Chance::new(masking.masked),
-        masked_or_random: Chance::new(masking.masked + masking.random),
+        random_if_unmasked: Chance::new(
+            masking.random / (1.0 - masking.masked).max(f64::MIN_POSITIVE),
+        ),
     };
     let words = Words { grid: &grid, vocabulary: vocabulary.borrow()?, special, boundaries };
     let mut labels = view.output("labels", grid.width)?;

@@ -3,7 +3,7 @@
 use super::{Draws, Grid, Token};
 use crate::error::{try_collect, try_vec};
 use crate::layout::{Piece, Side};
-use crate::rng::Rng;
+use crate::rng::{Rng, ones};
 use crate::simd::{fill, vectorized};
 use crate::{Error, Result};
 
@@ -173,12 +173,10 @@ fn split(total: usize, parts: usize, rng: &mut Rng) -> Result<Vec<usize>> {
     }
     ends[(total - 1) / 64] |= 1 << ((total - 1) % 64);
     let mut start = 0;
-    for (word, mut bits) in ends.into_iter().enumerate() {
-        while bits != 0 {
-            let end = 64 * word + bits.trailing_zeros() as usize + 1;
+    for (word, bits) in ends.into_iter().enumerate() {
+        for end in ones(bits).map(|nth| 64 * word + nth + 1) {
             lengths.push(end - start);
             start = end;
-            bits &= bits - 1;
         }
     }
     Ok(lengths)

@@ -1,12 +1,13 @@
 //! Masked language modelling, by token or by word.
 
+use std::hint::select_unpredictable;
 use std::ops::Range;
 
-use super::words::Words;
+use super::words::{Boundaries, Words};
 use super::{Draws, Token};
 use crate::Result;
 use crate::error::try_vec;
-use crate::rng::{Chance, Rng};
+use crate::rng::{Chance, Rng, ones};
 use crate::simd::fill;
 
 /// How a row's targets are chosen.
@@ -27,7 +28,7 @@ const MAX_BUDGET: usize = 512;
 pub struct Corruption<T> {
     pub mask_id: T,
     pub masked: Chance,
-    pub masked_or_random: Chance,
+    pub random_if_unmasked: Chance,
 }
 
 /// Corrupts the targets in `ids`, and gives only them a label.
@@ -58,20 +59,35 @@ pub fn mask<T: Token>(
             }
         }
         fill(&mut labels[grid.line(row)], T::IGNORE);
-        for &at in &targets {
-            labels[at] = ids[at];
-            let draw = rng.draw();
-            if corruption.masked.covers(draw) {
-                ids[at] = corruption.mask_id;
-            } else if corruption.masked_or_random.covers(draw) {
-                let ordinary = words.vocabulary.ordinary;
+        corruption.apply(&targets, words.vocabulary.ordinary, &mut rng, ids, labels)?;
+    }
+    Ok(())
+}
+
+impl<T: Token> Corruption<T> {
+    /// Decides for 64 targets at once, so that no branch depends on a draw.
+    fn apply(
+        &self,
+        targets: &[usize],
+        ordinary: &[u32],
+        rng: &mut Rng,
+        ids: &mut [T],
+        labels: &mut [T],
+    ) -> Result<()> {
+        for group in targets.chunks(64) {
+            let masked = rng.bits(self.masked, group.len());
+            for (nth, &at) in group.iter().enumerate() {
+                labels[at] = ids[at];
+                ids[at] = select_unpredictable(masked >> nth & 1 == 1, self.mask_id, ids[at]);
+            }
+            for nth in ones(rng.bits(self.random_if_unmasked, group.len()) & !masked) {
                 if let Some(&id) = ordinary.get(rng.below(ordinary.len())) {
-                    ids[at] = T::from_id(id.into())?;
+                    ids[group[nth]] = T::from_id(id.into())?;
                 }
             }
         }
+        Ok(())
     }
-    Ok(())
 }
 
 /// Draws for every position and keeps the hits that start a word, so only the hits are looked at.
@@ -84,12 +100,11 @@ fn choose_independently<T: Token>(
     targets: &mut Vec<usize>,
 ) {
     for start in tokens.clone().step_by(64) {
-        let mut hits = rng.bits(chance) & (u64::MAX >> (start + 64).saturating_sub(tokens.end));
-        while hits != 0 {
-            for at in words.starting_at(ids, tokens, start + hits.trailing_zeros() as usize) {
-                targets.push(at);
-            }
-            hits &= hits - 1;
+        let hits = ones(rng.bits(chance, (tokens.end - start).min(64))).map(|nth| start + nth);
+        if let Boundaries::Tokens = words.boundaries {
+            targets.extend(hits.filter(|&at| words.is_ordinary(ids, at)));
+        } else {
+            hits.for_each(|at| targets.extend(words.starting_at(ids, tokens, at)));
         }
     }
 }
@@ -160,7 +175,6 @@ fn spend(mut words: Vec<Range<usize>>, budget: usize, rng: &mut Rng, targets: &m
 
 #[cfg(test)]
 mod tests {
-    use super::super::words::Boundaries;
     use super::super::{Grid, Vocabulary};
     use super::*;
 
@@ -171,7 +185,7 @@ mod tests {
         let vocabulary = Vocabulary { flags: &flags, ordinary: &[1, 2] };
         let words = Words { grid: &grid, vocabulary, special: None, boundaries };
         let always = Chance::new(1.0);
-        let corruption = Corruption { mask_id: 9, masked: always, masked_or_random: always };
+        let corruption = Corruption { mask_id: 9, masked: always, random_if_unmasked: always };
         let mut labels = vec![0; ids.len()];
         let draws = Draws { key: [1, 2], batch: Some(0) };
         mask(&words, selection, corruption, draws, &mut ids.to_vec(), &mut labels).unwrap();

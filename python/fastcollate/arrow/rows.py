@@ -1,0 +1,56 @@
+"""Rows that are made only if someone looks at them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from fastcollate.arrow.source import ArrowSource, InPlace
+
+
+class ArrowRows(list[Any]):
+    """A list of rows that holds only their numbers until it is first used.
+
+    It has to be a real list, since transformers and torch check for one. Once its rows exist they
+    may have been edited, so from then on our collators read them too.
+    """
+
+    def __init__(self, source: ArrowSource, numbers: NDArray[np.int64]) -> None:
+        self._pending: tuple[ArrowSource, NDArray[np.int64]] | None = (source, numbers)
+
+    def in_place(self) -> InPlace | None:
+        return self._pending and self._pending[0].in_place(self._pending[1])
+
+    def _fill(self) -> None:
+        if self._pending is not None:
+            list.extend(self, self._pending[0].rows(self._pending[1]))
+            self._pending = None
+
+    def __len__(self) -> int:
+        return list.__len__(self) if self._pending is None else len(self._pending[1])
+
+    def __radd__(self, other: list[Any]) -> list[Any]:
+        return other + list(self)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+def _filling(method: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for argument in args:
+            if isinstance(argument, ArrowRows):
+                argument._fill()
+        return method(*args, **kwargs)
+
+    return call
+
+
+_UNTOUCHED = {"__new__", "__getattribute__", "__sizeof__", "__class_getitem__"}
+for _name, _method in vars(list).items():
+    if callable(_method) and _name not in _UNTOUCHED and _name not in vars(ArrowRows):
+        setattr(ArrowRows, _name, _filling(_method))

@@ -1,0 +1,151 @@
+"""A table or a dataset, opened once so that any of its rows can be read in place."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastcollate import _native
+from fastcollate.arrow.rows import ArrowRows
+
+# The numeric columns; the rows to read; and each column's name, with its position among the
+# numeric ones or else its cells.
+InPlace = tuple[_native.ArrowNumbers, NDArray[np.int64], list[tuple[str, int | list[Any]]]]
+
+# The formats of `datasets` whose rows the extension can stand in for, and their frameworks.
+_FORMATS = {None: None, "python": None, "torch": "pt", "numpy": "np"}
+
+
+def is_arrow(data: Any) -> bool:
+    return hasattr(type(data), "__arrow_c_stream__") or hasattr(type(data), "__arrow_c_array__")
+
+
+def arrow_source(data: Any) -> ArrowSource | None:
+    """`None` unless `data` is an Arrow table, or a dataset whose rows are just what it stores."""
+    datasets = sys.modules.get("datasets")
+    if datasets and isinstance(data, datasets.Dataset):
+        form = data.format
+        is_mixed = form["output_all_columns"] and form["type"] is not None
+        is_stored = form["type"] in _FORMATS and not form["format_kwargs"] and not is_mixed
+        return DatasetSource(data) if is_stored else None
+    return ArrowSource(data) if is_arrow(data) else None
+
+
+class ArrowSource:
+    def __init__(self, table: Any) -> None:
+        import pyarrow as pa
+
+        self._open(table if isinstance(table, pa.Table) else pa.table(table), None, None)
+
+    def _open(self, table: Any, order: NDArray[np.int64] | None, framework: str | None) -> None:
+        names = table.column_names
+        if len(set(names)) < len(names):
+            raise ValueError(f"the table has two columns of one name: {names}")
+        numeric = [field.name for field in table.schema if _is_numeric(field.type, framework)]
+        self._table, self._order = table, order
+        self._numbers = _native.ArrowNumbers(table.select(numeric), framework)
+        self._positions = {name: numeric.index(name) if name in numeric else None for name in names}
+        self._others = [name for name in names if name not in numeric]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._table,)
+
+    def __len__(self) -> int:
+        return len(self._table if self._order is None else self._order)
+
+    def take(self, numbers: Any) -> ArrowRows:
+        rows, size = np.array(numbers, ndmin=1), len(self)
+        if rows.size and (rows.ndim != 1 or rows.dtype.kind not in "iu"):
+            raise TypeError(f"row numbers must be a sequence of integers, not of {rows.dtype}")
+        if rows.size and not -size <= rows.min() <= rows.max() < size:
+            raise IndexError(f"rows {rows.min()} to {rows.max()} are not all among {size} rows")
+        return ArrowRows(self, rows.astype(np.int64, copy=False) % max(size, 1))
+
+    def lengths(self, column: str) -> NDArray[np.int64]:
+        """The length of each row's list, from the offsets alone."""
+        import pyarrow.compute as pc
+
+        if column not in self._positions:
+            raise ValueError(f"column {column!r}: missing; the rows have {list(self._positions)}")
+        if not _is_list(kind := self._table.schema.field(column).type):
+            raise ValueError(f"column {column!r}: expected lists, found {kind}")
+        stored = pc.list_value_length(self._table.column(column)).fill_null(-1).to_numpy()
+        lengths: NDArray[np.int64] = stored if self._order is None else stored[self._order]
+        if (lengths < 0).any():
+            raise ValueError(f"row {lengths.argmin()}, column {column!r}: None, not a list")
+        return lengths.astype(np.int64)
+
+    def in_place(self, numbers: NDArray[np.int64]) -> InPlace:
+        others = self._objects(numbers) if self._others else {}
+        columns = [
+            (name, others[name] if at is None else at) for name, at in self._positions.items()
+        ]
+        return self._numbers, self._stored(numbers), columns
+
+    def rows(self, numbers: NDArray[np.int64]) -> list[dict[str, Any]]:
+        return [self._table.slice(row, 1).to_pylist()[0] for row in numbers.tolist()]
+
+    def _stored(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+        return numbers if self._order is None else self._order[numbers]
+
+    def _objects(self, numbers: NDArray[np.int64]) -> dict[str, list[Any]]:
+        # One cell at a time, since pyarrow's `take` first joins all the chunks of a column.
+        rows = self._stored(numbers).tolist()
+        columns = {name: self._table.column(name) for name in self._others}
+        return {name: [column[row].as_py() for row in rows] for name, column in columns.items()}
+
+
+class DatasetSource(ArrowSource):
+    def __init__(self, dataset: Any) -> None:
+        import datasets
+
+        form, indices = dataset.format, dataset._indices
+        names = dataset.column_names
+        if not form["output_all_columns"]:
+            names = [name for name in names if name in form["columns"]]
+        order = None if indices is None else indices.column(0).to_numpy().astype(np.int64)
+        self._open(dataset.data.table.select(names), order, _FORMATS[form["type"]])
+        self._dataset = plain(dataset)
+        text = [datasets.Value("string"), datasets.Value("large_string")]
+        is_text = all(dataset.features[name] in text for name in self._others)
+        # Images, dates and the like are decoded by the dataset itself.
+        self._decoder = None if is_text else self._dataset.select_columns(self._others)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._dataset,)
+
+    def rows(self, numbers: NDArray[np.int64]) -> list[dict[str, Any]]:
+        return list(self._dataset.__getitems__(numbers.tolist()))
+
+    def _objects(self, numbers: NDArray[np.int64]) -> dict[str, list[Any]]:
+        if self._decoder is None:
+            return super()._objects(numbers)
+        return {name: list(cells) for name, cells in self._decoder[numbers.tolist()].items()}
+
+
+def plain(dataset: Any) -> Any:
+    """A shallow copy of the base class, which later changes of format don't reach."""
+    import datasets
+
+    copy = datasets.Dataset.__new__(datasets.Dataset)
+    vars(copy).update({name: value for name, value in vars(dataset).items() if name != "_opened"})
+    return copy
+
+
+def _is_list(kind: Any) -> bool:
+    from pyarrow import types
+
+    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
+
+
+def _is_numeric(kind: Any, framework: str | None) -> bool:
+    from pyarrow import types
+
+    if _is_list(kind):
+        return _is_numeric(kind.value_type, framework)
+    # A formatted dataset rounds other floats to float32, which is left to it.
+    is_float = types.is_floating(kind) if framework is None else types.is_float32(kind)
+    return bool(is_float or types.is_integer(kind) or types.is_boolean(kind))

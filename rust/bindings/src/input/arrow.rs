@@ -1,0 +1,218 @@
+//! Reads the numbers of an Arrow table in place, as the values that its rows would have in Python.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow_buffer::{BooleanBuffer, Buffer, NullBuffer, ScalarBuffer};
+use arrow_data::ArrayData;
+use arrow_schema::DataType;
+use fastcollate_core::element::{DType, Element, Kind, Scalar};
+use fastcollate_core::error::try_vec;
+use fastcollate_core::typing::Leaf;
+use fastcollate_core::{Error, with_element};
+use pyo3::exceptions::PyIndexError;
+use pyo3::prelude::*;
+
+use super::arrow_stream::ArrowTable;
+use super::value::Value;
+use crate::error::Result;
+use crate::framework::Framework;
+
+/// One level of one chunk of a column: its lists, or at the bottom its numbers.
+pub struct Level {
+    items: Items,
+    nulls: Option<NullBuffer>,
+    /// The framework whose arrays `datasets` would put the numbers in; `None` for lists.
+    format: Option<Framework>,
+}
+
+enum Items {
+    Numbers(Buffer, DType),
+    Bools(BooleanBuffer),
+    Lists(ScalarBuffer<i32>, Arc<Level>),
+    LargeLists(ScalarBuffer<i64>, Arc<Level>),
+    /// The position of the first list's first item, and the size of each.
+    FixedLists(usize, usize, Arc<Level>),
+}
+
+/// Neighbouring items of a level, which make one list.
+#[derive(Clone)]
+pub struct Run {
+    level: Arc<Level>,
+    range: Range<usize>,
+}
+
+fn dtype_of(data_type: &DataType) -> Option<DType> {
+    Some(match data_type {
+        DataType::Int8 => DType::I8,
+        DataType::Int16 => DType::I16,
+        DataType::Int32 => DType::I32,
+        DataType::Int64 => DType::I64,
+        DataType::UInt8 => DType::U8,
+        DataType::UInt16 => DType::U16,
+        DataType::UInt32 => DType::U32,
+        DataType::UInt64 => DType::U64,
+        DataType::Float16 => DType::F16,
+        DataType::Float32 => DType::F32,
+        DataType::Float64 => DType::F64,
+        _ => return None,
+    })
+}
+
+impl Level {
+    /// `data` has passed validation, so its buffers are aligned and its offsets are in bounds.
+    fn new(data: &ArrayData, format: Option<Framework>) -> Option<Self> {
+        let (start, len) = (data.offset(), data.len());
+        let buffer = || data.buffers().first().cloned();
+        let child = || Some(Arc::new(Self::new(data.child_data().first()?, format)?));
+        // An empty array may have no offsets at all.
+        let offsets = if len == 0 { 0 } else { len + 1 };
+        let first = if len == 0 { 0 } else { start };
+        let items = match data.data_type() {
+            DataType::Boolean => Items::Bools(BooleanBuffer::new(buffer()?, start, len)),
+            DataType::List(_) => {
+                Items::Lists(ScalarBuffer::new(buffer()?, first, offsets), child()?)
+            }
+            DataType::LargeList(_) => {
+                Items::LargeLists(ScalarBuffer::new(buffer()?, first, offsets), child()?)
+            }
+            DataType::FixedSizeList(_, size) => {
+                let size = usize::try_from(*size).ok()?;
+                Items::FixedLists(start * size, size, child()?)
+            }
+            other => {
+                let dtype = dtype_of(other)?;
+                Items::Numbers(
+                    buffer()?.slice_with_length(first * dtype.size(), len * dtype.size()),
+                    dtype,
+                )
+            }
+        };
+        let nulls = data.nulls().filter(|nulls| nulls.null_count() > 0).cloned();
+        Some(Self { items, nulls, format })
+    }
+
+    #[allow(clippy::cast_sign_loss, clippy::cast_possible_truncation)]
+    fn value<'py>(&self, at: usize, is_cell: bool) -> Value<'py> {
+        if self.nulls.as_ref().is_some_and(|nulls| nulls.is_null(at)) {
+            return Value::None;
+        }
+        let run = |level: &Arc<Self>, range| Value::Arrow(Run { level: level.clone(), range });
+        let number = |value: Scalar| Value::Number(value, self.leaf(value.kind(), is_cell));
+        match &self.items {
+            Items::Numbers(bytes, dtype) => {
+                let bytes = &bytes[at * dtype.size()..][..dtype.size()];
+                number(
+                    with_element!(*dtype, T => bytemuck::pod_read_unaligned::<T>(bytes).to_scalar()),
+                )
+            }
+            Items::Bools(bits) => number(Scalar::Bool(bits.value(at))),
+            Items::Lists(ends, level) => run(level, ends[at] as usize..ends[at + 1] as usize),
+            Items::LargeLists(ends, level) => run(level, ends[at] as usize..ends[at + 1] as usize),
+            Items::FixedLists(first, size, level) => {
+                run(level, first + at * size..first + (at + 1) * size)
+            }
+        }
+    }
+
+    fn leaf(&self, kind: Kind, is_cell: bool) -> Leaf {
+        let dtype = match kind {
+            Kind::Bool => DType::Bool,
+            Kind::Int => DType::I64,
+            Kind::Float => DType::F32,
+        };
+        match self.format {
+            None => Leaf::Python(kind),
+            Some(Framework::Torch) => Leaf::Tensor(dtype),
+            Some(_) if is_cell => Leaf::NumPyScalar(dtype),
+            Some(_) => Leaf::Array(dtype),
+        }
+    }
+}
+
+impl Run {
+    pub fn length(&self) -> usize {
+        self.range.len()
+    }
+
+    pub fn is_array(&self) -> bool {
+        self.level.format.is_some()
+    }
+
+    pub fn item<'py>(&self, at: usize) -> Option<Value<'py>> {
+        (at < self.length()).then(|| self.level.value(self.range.start + at, false))
+    }
+
+    /// What the items would come in, if they are numbers. Unlike `item`, it reads none of them.
+    pub fn leaf(&self) -> Option<Leaf> {
+        let Items::Numbers(_, dtype) = self.level.items else { return None };
+        self.level.nulls.is_none().then(|| self.level.leaf(dtype.kind(), false))
+    }
+
+    /// The items' bytes, if they are all numbers.
+    pub fn bytes(&self) -> Option<(&[u8], DType)> {
+        let Items::Numbers(bytes, dtype) = &self.level.items else { return None };
+        let has_nulls =
+            |nulls: &NullBuffer| nulls.slice(self.range.start, self.length()).null_count() > 0;
+        let place = self.range.start * dtype.size()..self.range.end * dtype.size();
+        (!self.level.nulls.as_ref().is_some_and(has_nulls)).then(|| (&bytes[place], *dtype))
+    }
+}
+
+/// A table of numbers and lists of numbers, checked once and then read a batch at a time.
+#[pyclass(frozen, module = "fastcollate._native")]
+pub struct ArrowNumbers {
+    /// The first row of each chunk, then the count of rows.
+    starts: Vec<usize>,
+    /// For each column, its chunks.
+    columns: Vec<Vec<Level>>,
+}
+
+#[pymethods]
+impl ArrowNumbers {
+    #[new]
+    fn new(table: &Bound<'_, PyAny>, format: Option<Framework>) -> Result<Self> {
+        let ArrowTable { schema, batches } = ArrowTable::import(table)?;
+        let mut starts = vec![0];
+        for batch in &batches {
+            starts.push(starts[starts.len() - 1] + batch.num_rows());
+        }
+        let chunks = |(at, field): (usize, &Arc<arrow_schema::Field>)| {
+            let levels =
+                batches.iter().map(|batch| Level::new(&batch.column(at).to_data(), format));
+            let problem =
+                || Error::column(field.name(), format!("{} is not numbers", field.data_type()));
+            levels.collect::<Option<Vec<_>>>().ok_or_else(problem)
+        };
+        let columns = schema
+            .fields()
+            .iter()
+            .enumerate()
+            .map(chunks)
+            .collect::<std::result::Result<_, _>>()?;
+        Ok(Self { starts, columns })
+    }
+}
+
+impl ArrowNumbers {
+    /// The chunk of each row, and its position there.
+    pub fn locate(&self, rows: &[i64]) -> Result<Vec<(usize, usize)>> {
+        let mut places = try_vec(rows.len())?;
+        for &row in rows {
+            let found = usize::try_from(row).ok().filter(|row| Some(row) < self.starts.last());
+            let row = found
+                .ok_or_else(|| PyIndexError::new_err(format!("the table has no row {row}")))?;
+            let chunk = self.starts.partition_point(|&start| start <= row) - 1;
+            places.push((chunk, row - self.starts[chunk]));
+        }
+        Ok(places)
+    }
+
+    pub fn cells<'py>(&self, column: usize, places: &[(usize, usize)]) -> Result<Vec<Value<'py>>> {
+        let chunks =
+            self.columns.get(column).ok_or_else(|| PyIndexError::new_err("no such column"))?;
+        let mut cells = try_vec(places.len())?;
+        cells.extend(places.iter().map(|&(chunk, at)| chunks[chunk].value(at, true)));
+        Ok(cells)
+    }
+}

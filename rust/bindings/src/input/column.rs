@@ -1,0 +1,150 @@
+//! One key across the rows of a batch.
+
+use fastcollate_core::Error;
+use pyo3::prelude::*;
+use pyo3::types::{PyList, PyString};
+
+use super::cells::{Cells, Holds};
+use super::value::Value;
+use crate::error::Result;
+
+pub struct Column<'py> {
+    pub key: Bound<'py, PyAny>,
+    pub name: String,
+    source: Source<'py>,
+}
+
+enum Source<'py> {
+    /// One object for each row; `None` where the row lacks the key.
+    Objects(Vec<Bound<'py, PyAny>>),
+    /// Numbers that no Python object holds.
+    Values(Vec<Value<'py>>),
+    /// Row 0 lacks the key, and this row is the first to have it.
+    Stray(usize, Bound<'py, PyAny>),
+}
+
+pub enum Content<'py> {
+    Numbers(Cells<'py>),
+    /// Strings or other objects, as they came.
+    Objects(Bound<'py, PyList>),
+}
+
+impl<'py> Column<'py> {
+    pub fn new(key: Bound<'py, PyAny>, cells: Vec<Bound<'py, PyAny>>) -> Self {
+        Self::of(key, Source::Objects(cells))
+    }
+
+    pub fn of_values(key: Bound<'py, PyAny>, cells: Vec<Value<'py>>) -> Self {
+        Self::of(key, Source::Values(cells))
+    }
+
+    pub fn stray(key: Bound<'py, PyAny>, row: usize, cell: Bound<'py, PyAny>) -> Self {
+        Self::of(key, Source::Stray(row, cell))
+    }
+
+    fn of(key: Bound<'py, PyAny>, source: Source<'py>) -> Self {
+        let name = key
+            .cast::<PyString>()
+            .map_or_else(|_| key.to_string(), |name| name.to_string_lossy().into());
+        Self { key, name, source }
+    }
+
+    /// The cells that are Python objects other than `None`.
+    fn objects(&self) -> impl Iterator<Item = &Bound<'py, PyAny>> {
+        let cells = match &self.source {
+            Source::Objects(cells) => cells.as_slice(),
+            Source::Values(_) => &[],
+            Source::Stray(_, cell) => std::slice::from_ref(cell),
+        };
+        cells.iter().filter(|cell| !cell.is_none())
+    }
+
+    pub fn first(&self) -> Option<&Bound<'py, PyAny>> {
+        self.objects().next()
+    }
+
+    /// The first row whose cell is `None`, or the first whose cell is not.
+    fn find(&self, is_none: bool) -> Option<usize> {
+        match &self.source {
+            Source::Objects(cells) => cells.iter().position(|cell| cell.is_none() == is_none),
+            Source::Values(cells) => {
+                cells.iter().position(|cell| matches!(cell, Value::None) == is_none)
+            }
+            Source::Stray(row, _) => Some(if is_none { 0 } else { *row }),
+        }
+    }
+
+    pub fn is_blank(&self) -> bool {
+        self.find(false).is_none()
+    }
+
+    /// Whether it has strings, and nothing else but `None`.
+    pub fn is_text(&self) -> bool {
+        self.first().is_some() && self.objects().all(PyAnyMethods::is_instance_of::<PyString>)
+    }
+
+    /// Refuses a key that is missing or `None` in some rows only.
+    fn check_complete(&self) -> Result<()> {
+        let Some((absent, present)) = self.find(true).zip(self.find(false)) else { return Ok(()) };
+        let problem = format!(
+            "missing or None, but row {present} has a value; give every row the same columns"
+        );
+        Err(Error::cell(absent, &self.name, problem).into())
+    }
+
+    pub fn to_list(&self) -> Result<Bound<'py, PyList>> {
+        self.check_complete()?;
+        let list = PyList::empty(self.key.py());
+        match &self.source {
+            Source::Objects(cells) => cells.iter().try_for_each(|cell| list.append(cell))?,
+            Source::Values(cells) => {
+                cells.iter().try_for_each(|cell| list.append(cell.to_python(list.py())?))?;
+            }
+            Source::Stray(..) => {}
+        }
+        Ok(list)
+    }
+
+    /// Numbers if any cell has them, and then all must.
+    pub fn content(&self) -> Result<Content<'py>> {
+        match self.read()? {
+            (cells, None) => Ok(Content::Numbers(cells)),
+            (cells, Some(_)) if cells.leaves.is_empty() => Ok(Content::Objects(self.to_list()?)),
+            (_, Some(error)) => Err(error.into()),
+        }
+    }
+
+    pub fn numbers(&self) -> Result<Cells<'py>> {
+        let (cells, error) = self.read()?;
+        error.map_or(Ok(cells), |error| Err(error.into()))
+    }
+
+    /// The cells, and what to say of the first that holds something other than numbers.
+    fn read(&self) -> Result<(Cells<'py>, Option<Error>)> {
+        self.check_complete()?;
+        match &self.source {
+            Source::Objects(objects) => {
+                self.describe(objects.iter().enumerate().map(|(row, object)| {
+                    Value::of(object).map_err(|fault| fault.at(row, &self.name))
+                }))
+            }
+            Source::Values(values) => self.describe(values.iter().cloned().map(Ok)),
+            Source::Stray(..) => self.describe(std::iter::empty()),
+        }
+    }
+
+    fn describe(
+        &self,
+        values: impl ExactSizeIterator<Item = Result<Value<'py>>>,
+    ) -> Result<(Cells<'py>, Option<Error>)> {
+        let mut cells = Cells::new(&self.name, values.len())?;
+        let mut error = None;
+        for (row, value) in values.enumerate() {
+            if let (Holds::Other(found), None) = (cells.push(value?)?, &error) {
+                let problem = format!("expected numbers, found {}", found.describe());
+                error = Some(Error::cell(row, &self.name, problem));
+            }
+        }
+        Ok((cells, error))
+    }
+}
