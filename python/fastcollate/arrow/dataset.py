@@ -6,7 +6,7 @@ from typing import Any
 
 import datasets
 
-from fastcollate.arrow.source import ArrowSource, arrow_source, plain
+from fastcollate.arrow.source import ArrowSource, arrow_source, attributes, plain
 
 
 class ZeroCopyDataset(datasets.Dataset):  # type: ignore[misc]
@@ -24,7 +24,7 @@ class ZeroCopyDataset(datasets.Dataset):  # type: ignore[misc]
         return opened[1]
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(plain(self)).copy()
+        return attributes(self)
 
 
 def convert(dataset: Any) -> Any:

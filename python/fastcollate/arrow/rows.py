@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,12 @@ class ArrowRows(list[Any]):
 
     def in_place(self) -> InPlace | None:
         return self._pending and self._pending[0].in_place(self._pending[1])
+
+    def locate(self, error: ValueError) -> None:
+        """Adds to an error about a row of the batch which row of the dataset that is."""
+        if self._pending is not None and (found := re.match(r"row (\d+),", str(error))):
+            number = self._pending[1][int(found[1])]
+            error.args = (f"{error} (row {number} of the dataset)",)
 
     def _fill(self) -> None:
         if self._pending is not None:

@@ -131,8 +131,13 @@ def plain(dataset: Any) -> Any:
     import datasets
 
     copy = datasets.Dataset.__new__(datasets.Dataset)
-    vars(copy).update({name: value for name, value in vars(dataset).items() if name != "_opened"})
+    vars(copy).update(attributes(dataset))
     return copy
+
+
+def attributes(dataset: Any) -> dict[str, Any]:
+    """A dataset's attributes, without the source that `zero_copy` keeps among them."""
+    return {name: value for name, value in vars(dataset).items() if name != "_opened"}
 
 
 def _is_list(kind: Any) -> bool:

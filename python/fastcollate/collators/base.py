@@ -6,6 +6,7 @@ import warnings
 from typing import Any
 
 from fastcollate import frameworks
+from fastcollate.arrow import ArrowRows
 from fastcollate.batch import Batch
 
 _CALLS = {"pt": "torch_call", "np": "numpy_call", "tf": "tf_call", "jax": "jax_call"}
@@ -48,7 +49,12 @@ class Collator(DataCollatorMixin):
         return self._collate(features, "jax")
 
     def _collate(self, rows: Any, framework: str) -> Batch:
-        return frameworks.deliver(self._columns(rows, framework), framework)
+        try:
+            return frameworks.deliver(self._columns(rows, framework), framework)
+        except ValueError as error:
+            if isinstance(rows, ArrowRows):
+                rows.locate(error)
+            raise
 
     def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
         """The batch as NumPy arrays in the framework's dtypes."""

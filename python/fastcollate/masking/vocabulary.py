@@ -32,11 +32,15 @@ def signature(tokenizer: Any) -> Hashable:
     return (
         # Holding the tokenizer keeps its identity from passing to another.
         tokenizer,
-        len(tokenizer) if added is None or size is None else size,
+        size if added is not None and size is not None else _size(tokenizer),
         tuple(getattr(tokenizer, "all_special_ids", ())),
         frozenset(added or ()),
         frozenset(_added_special_ids(added)),
     )
+
+
+def _size(tokenizer: Any) -> int:
+    return len(tokenizer) if hasattr(tokenizer, "__len__") else int(tokenizer.vocab_size)
 
 
 def _added_special_ids(added: dict[int, Any] | None) -> list[int]:
@@ -58,7 +62,7 @@ def describe(tokenizer: Any, with_words: bool) -> Vocabulary:
     special = [*getattr(tokenizer, "all_special_ids", ()), *_added_special_ids(added)]
     special += [getattr(tokenizer, name, None) for name in ("pad_token_id", "mask_token_id")]
     special = [index for index in special if index is not None and index >= 0]
-    size = len(tokenizer) if hasattr(tokenizer, "__len__") else tokenizer.vocab_size
+    size = _size(tokenizer)
     tokens = tokenizer.get_vocab() if with_words else {}
     flags = np.zeros(max([size - 1, *special, *added, *tokens.values()]) + 1, np.uint8)
     if with_words:
