@@ -4,8 +4,15 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
+from functools import cache
+from importlib import import_module
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
+
+
+@cache
+def _torch_block() -> Any:
+    return import_module("fastcollate.frameworks.torch_block")
 
 
 class Batch(dict[str, Any]):
@@ -49,24 +56,24 @@ class Batch(dict[str, Any]):
 
         For a CUDA device all of them travel in one pinned block, on the current stream.
         """
-        from fastcollate.frameworks.torch_block import move
-
-        self.update(move(self, device, non_blocking))
+        block = self.__dict__.pop("_block", None)
+        self.update(_torch_block().move(self, block, device, non_blocking))
         return self
 
     def pin_memory(self) -> Batch:
         """A batch whose torch tensors lie in one block of pinned memory."""
-        from fastcollate.frameworks.torch_block import pin
+        columns, block = _torch_block().pin(self)
+        pinned = type(self)(columns)
+        vars(pinned).update(vars(self), _block=block)
+        return pinned
 
-        return type(self)(pin(self))
+    def _attributes(self) -> dict[str, Any] | None:
+        """What users have set on the batch besides its columns."""
+        return {name: value for name, value in vars(self).items() if name != "_block"} or None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        columns = dict(self)
-        if "fastcollate.frameworks.torch_block" in sys.modules:
-            from fastcollate.frameworks.torch_block import separate
-
-            columns = separate(columns)
-        return type(self), (columns,), vars(self) or None
+        columns = _torch_block().separate(self) if sys.modules.get("torch") else dict(self)
+        return type(self), (columns,), self._attributes()
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
@@ -75,7 +82,7 @@ class Batch(dict[str, Any]):
 def _send(batch: Batch) -> tuple[Any, ...]:
     from fastcollate.workers import receive, send
 
-    return receive, send(batch), vars(batch) or None
+    return receive, send(batch), batch._attributes()
 
 
 # Used between processes only. Files get the plain form above, which holds no shared memory.

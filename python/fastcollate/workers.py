@@ -21,7 +21,7 @@ PIPE_LIMIT = 1 << 20
 
 def send(batch: Batch) -> tuple[dict[str, Any], dict[str, tuple[Any, ...]], Any]:
     """The columns that pickle as they are, the tensors sent as bytes, and those in a block."""
-    if "torch" not in sys.modules:
+    if not sys.modules.get("torch"):
         return dict(batch), {}, None
     from fastcollate.frameworks import torch_block
 
@@ -29,7 +29,7 @@ def send(batch: Batch) -> tuple[dict[str, Any], dict[str, tuple[Any, ...]], Any]
     others = {name: None if name in tensors else column for name, column in batch.items()}
     shrunk = _shrink(tensors)
     if shrunk is None:
-        return others, {}, torch_block.share(tensors)
+        return others, {}, torch_block.pack(tensors, torch_block.shared)
     return others, shrunk, None
 
 

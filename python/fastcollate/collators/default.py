@@ -11,6 +11,7 @@ import numpy as np
 from fastcollate import _native, frameworks
 from fastcollate.batch import Batch
 from fastcollate.collators.base import Collator
+from fastcollate.collators.layout import field_names
 
 
 def default_data_collator(
@@ -50,7 +51,9 @@ class DefaultDataCollator(Collator):
 def _stack(
     rows: Any, fields: Sequence[str] | None, framework: str, strings: bool
 ) -> dict[str, Any]:
-    columns = _native.stack(rows, fields, framework, bool(strings))
+    columns = _native.stack(
+        rows, None if fields is None else field_names(fields), framework, bool(strings)
+    )
     # Rust hands back the arrays and tensors that it has no type for, or that are on a GPU.
     for name, cells in columns.items():
         if type(cells) is not list or not hasattr(cells[0], "dtype"):

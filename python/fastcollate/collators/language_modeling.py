@@ -73,15 +73,13 @@ class DataCollatorForLanguageModeling(RandomCollator):
         )
 
     def _layout(self) -> Layout:
-        pad_values = self.pad_values
-        if self.loss_mask is not None:
-            pad_values = {**(pad_values or {}), self.loss_mask: 0}
         return layout_of(
             self.tokenizer,
             self._warn_once,
             multiple_of=self.pad_to_multiple_of,
             buckets=self.pad_to_buckets,
-            pad_values=pad_values,
+            pad_values=self.pad_values,
+            loss_mask=self.loss_mask,
             fields=self.columns,
         )
 

@@ -43,6 +43,8 @@ class Layout(NamedTuple):
     cut: tuple[int, bool] | None
     pad_values: dict[str, float | None] | None
     fields: Sequence[str] | None
+    # A further column that must have one value for each token.
+    loss_mask: str | None
 
 
 def count(option: str, value: Any, least: int = 1) -> int:
@@ -59,6 +61,12 @@ def is_left(option: str, side: Any) -> bool:
     if side != "right" and side != "left":
         raise ValueError(f"{option} must be 'left' or 'right', not {side!r}")
     return bool(side == "left")
+
+
+def field_names(fields: Any) -> Sequence[str]:
+    if isinstance(fields, str) or len(set(fields)) < len(fields):
+        raise ValueError(f"columns must be a sequence of different names, not {fields!r}")
+    return list(fields)
 
 
 def width_of(multiple_of: Any, buckets: Any, pads: bool = True, fixed: int | None = None) -> Width:
@@ -82,6 +90,7 @@ def layout_of(
     buckets: Sequence[int] | None = None,
     pad_values: PadValues | None = None,
     fields: Sequence[str] | None = None,
+    loss_mask: str | None = None,
 ) -> Layout:
     try:
         pad_id = tokenizer.pad_token_id
@@ -110,7 +119,8 @@ def layout_of(
             fixed is not None and max_length is None,
             cut,
             None if pad_values is None else dict(pad_values),
-            fields,
+            None if fields is None else field_names(fields),
+            loss_mask,
         ),
     )
 

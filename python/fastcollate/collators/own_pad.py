@@ -75,7 +75,7 @@ def pad_rows(
         if name != layout.main
         and (
             isinstance(cells[0], str | None)
-            or name in (layout.pad_values or ())
+            or name in (*(layout.pad_values or ()), layout.loss_mask)
             or (name == labels and task in ("tagging", "sequences", "decoding"))
         )
     }

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import ctypes
 import warnings
 from collections.abc import Callable, Mapping
+from functools import lru_cache
+from itertools import takewhile
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
 
 ALIGNMENT = 64
+_CPU = torch.device("cpu")
 
 # The types that NumPy has too. Tensors of any other are left to torch.
 _PLAIN_DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -16,11 +21,31 @@ _PLAIN_DTYPES |= {torch.float16, torch.float32, torch.float64}
 
 
 class Slot(NamedTuple):
-    """A tensor's place in a block. `offset` counts its own elements."""
-
+    name: str
     dtype: Any
     shape: tuple[int, ...]
-    offset: int
+    # In bytes.
+    start: int
+
+
+class Plan(NamedTuple):
+    """Where tensors lie in a block.
+
+    Making a tensor costs a third of what a small copy to the GPU does. So the block takes the
+    dtype and the width of the first columns, and one call splits off all that are alike.
+    """
+
+    slots: tuple[Slot, ...]
+    dtype: Any
+    shape: tuple[int, ...]
+    # How many slots come from the split, and the rows of each part of it.
+    alike: int
+    parts: tuple[int, ...]
+
+
+class Block(NamedTuple):
+    memory: Any
+    plan: Plan
 
 
 def plain_tensors(columns: Mapping[str, Any]) -> dict[str, Any]:
@@ -33,47 +58,81 @@ def plain_tensors(columns: Mapping[str, Any]) -> dict[str, Any]:
         and column.dtype in _PLAIN_DTYPES
         and column.layout is torch.strided
         and not (column.requires_grad or column.is_nested or column.is_neg())
+        # An empty tensor has nothing to move.
+        and column.numel()
     }
 
 
-def pack(
-    tensors: Mapping[str, Any], allocate: Callable[[int], Any]
-) -> tuple[Any, dict[str, Slot], dict[str, Any]]:
-    """Copies the tensors into a new block of bytes. Returns it, their slots and their views."""
-    slots, size = {}, 0
-    for name, tensor in tensors.items():
-        slots[name] = Slot(tensor.dtype, tuple(tensor.shape), size // tensor.itemsize)
-        size += -(-tensor.nbytes // ALIGNMENT) * ALIGNMENT
-    block = allocate(size)
-    copies = views(block, slots)
-    for name, tensor in tensors.items():
-        # torch's own copy would wake its thread pool.
-        copies[name].numpy()[...] = tensor.numpy()
-    return block, slots, copies
+@lru_cache(maxsize=1024)
+def _plan(columns: tuple[tuple[str, Any, tuple[int, ...]], ...]) -> Plan:
+    slots, size = [], 0
+    for name, dtype, shape in columns:
+        slots.append(Slot(name, dtype, tuple(shape), size))
+        size += -(-prod(shape) * dtype.itemsize // ALIGNMENT) * ALIGNMENT
+    _, dtype, shape, _ = slots[0]
+    first = prod(shape) * dtype.itemsize
+    if first % ALIGNMENT:
+        return Plan(tuple(slots), torch.uint8, (size,), 0, ())
+    alike = len(list(takewhile(lambda slot: (slot.dtype, slot.shape) == (dtype, shape), slots)))
+    rows = -(-size // (first // shape[0]))
+    rest = rows - alike * shape[0]
+    return Plan(
+        tuple(slots), dtype, (rows, *shape[1:]), alike, (shape[0],) * alike + (rest,) * (rest > 0)
+    )
 
 
-def views(block: Any, slots: Mapping[str, Slot]) -> dict[str, Any]:
+def pack(tensors: Mapping[str, Any], allocate: Callable[[Plan], Any]) -> Block:
+    """Copies one or more of `plain_tensors` into a new block."""
+    plan = _plan(tuple([(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()]))
+    memory = allocate(plan)
+    address = memory.data_ptr()
+    for slot, tensor in zip(plan.slots, tensors.values(), strict=True):
+        # Sound because the plan was made for these sizes. torch's copy would need a tensor for
+        # each slot, and would wake its thread pool.
+        source = tensor.contiguous()
+        ctypes.memmove(address + slot.start, source.data_ptr(), source.nbytes)
+    return Block(memory, plan)
+
+
+def views(memory: Any, plan: Plan) -> dict[str, Any]:
     """A tensor for each slot.
 
-    Slices of the block would share one version counter, so that editing one column in place would
-    break `backward()` through another. Each of these has its own.
+    Ordinary slices would share one version counter, so that editing one column in place would
+    break `backward()` through another. `unsafe_split_with_sizes` and `.data` give each its own.
     """
-    storage = block.untyped_storage()
-    return {
-        name: block.new_empty(0, dtype=dtype).set_(storage, offset, shape)
-        for name, (dtype, shape, offset) in slots.items()
-    }
+    parts = memory.unsafe_split_with_sizes(plan.parts) if plan.alike else ()
+    tensors = {plan.slots[at].name: parts[at] for at in range(plan.alike)}
+    for name, dtype, shape, start in plan.slots[plan.alike :]:
+        blank = memory.data if dtype is plan.dtype else memory.new_empty(0, dtype=dtype)
+        tensors[name] = blank.set_(memory.untyped_storage(), start // dtype.itemsize, shape)
+    return tensors
 
 
-def share(tensors: Mapping[str, Any]) -> tuple[Any, dict[str, Slot]]:
-    def allocate(size: int) -> Any:
-        return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))
-
-    return pack(tensors, allocate)[:2]
+def shared(plan: Plan) -> Any:
+    storage = torch.UntypedStorage._new_shared(prod(plan.shape) * plan.dtype.itemsize)
+    return torch.empty(0, dtype=plan.dtype, device="cpu").set_(storage, 0, plan.shape)
 
 
-def _pinned(size: int) -> Any:
-    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+def _pinned(plan: Plan) -> Any:
+    return torch.empty(plan.shape, dtype=plan.dtype, device=_CPU, pin_memory=True)
+
+
+def _holds(block: Block, columns: Mapping[str, Any]) -> bool:
+    """Whether the block's tensors are still these columns. Users may replace or reshape any."""
+    address = block.memory.data_ptr()
+    for name, dtype, shape, start in block.plan.slots:
+        column = columns.get(name)
+        if not (
+            type(column) is torch.Tensor
+            and column.layout is torch.strided
+            and column.data_ptr() == address + start
+            and column.dtype is dtype
+            and column.shape == shape
+            and column.is_contiguous()
+            and not column.requires_grad
+        ):
+            return False
+    return True
 
 
 def _apply(columns: Any, method: str, *args: Any, **kwargs: Any) -> Any:
@@ -87,26 +146,40 @@ def _apply(columns: Any, method: str, *args: Any, **kwargs: Any) -> Any:
     return columns
 
 
-def pin(columns: Mapping[str, Any]) -> dict[str, Any]:
-    pinned = pack(plain_tensors(columns), _pinned)[2]
-    return {
-        name: pinned[name] if name in pinned else _apply(column, "pin_memory")
-        for name, column in columns.items()
-    }
+def pin(columns: Mapping[str, Any]) -> tuple[dict[str, Any], Block | None]:
+    tensors = plain_tensors(columns)
+    block = pack(tensors, _pinned) if tensors else None
+    pinned = views(*block) if block else {}
+    others = {name: _apply(columns[name], "pin_memory") for name in columns if name not in pinned}
+    return {**columns, **pinned, **others}, block
 
 
-def move(columns: Mapping[str, Any], device: Any, non_blocking: bool) -> dict[str, Any]:
+def move(
+    columns: Mapping[str, Any], block: Block | None, device: Any, non_blocking: bool
+) -> dict[str, Any]:
+    """The columns on `device`. `block` is the pinned one that they were put in, if any."""
     if isinstance(device, torch.dtype):
         warnings.warn("Batch.to takes a device; the dtypes stay as they are", stacklevel=3)
         return {}
     moved = {}
-    if torch.device(device).type == "cuda" and (tensors := plain_tensors(columns)):
-        block, slots, _ = pack(tensors, _pinned)
-        moved = views(block.to(device, non_blocking=non_blocking), slots)
-    for name, column in columns.items():
-        if name not in moved:
-            moved[name] = _apply(column, "to", device=device, non_blocking=non_blocking)
+    if (cuda := _cuda(device)) is not None:
+        if block is None or not _holds(block, columns):
+            tensors = plain_tensors(columns)
+            block = pack(tensors, _pinned) if tensors else None
+        if block is not None:
+            # torch's allocator keeps the pinned block from reuse until this copy has run.
+            moved = views(block.memory.to(cuda, non_blocking=non_blocking), block.plan)
+    if len(moved) < len(columns):
+        for name, column in columns.items():
+            if name not in moved:
+                moved[name] = _apply(column, "to", device=device, non_blocking=non_blocking)
     return moved
+
+
+@lru_cache(maxsize=64)
+def _cuda(device: Any) -> Any:
+    parsed = torch.device(device)
+    return parsed if parsed.type == "cuda" else None
 
 
 def separate(columns: Mapping[str, Any]) -> dict[str, Any]:

@@ -85,6 +85,7 @@ pub struct Layout<'py> {
     pub cut: Option<(usize, Side)>,
     pub pad_values: Option<Bound<'py, PyDict>>,
     pub fields: Option<Vec<Bound<'py, PyAny>>>,
+    pub loss_mask: Option<String>,
 }
 
 impl<'py> Layout<'py> {
@@ -108,7 +109,8 @@ impl<'py> FromPyObject<'_, 'py> for Layout<'py> {
             cut,
             pad_values,
             fields,
-        ) = layout.extract::<(_, _, _, _, _, WidthOptions, _, Option<(usize, bool)>, _, _)>()?;
+            loss_mask,
+        ) = layout.extract::<(_, _, _, _, _, WidthOptions, _, Option<(usize, bool)>, _, _, _)>()?;
         let cut = cut.map(|(limit, is_left)| (limit, side(is_left)));
         let (side, width) = (side(is_left), width.into());
         Ok(Self {
@@ -122,6 +124,7 @@ impl<'py> FromPyObject<'_, 'py> for Layout<'py> {
             cut,
             pad_values,
             fields,
+            loss_mask,
         })
     }
 }

@@ -129,6 +129,7 @@ impl<'a, 'py> Frame<'a, 'py> {
             }
             "special_tokens_mask" => (Role::Mask, Scalar::Int(1)),
             ATTENTION | "completion_mask" | "assistant_masks" => (Role::Mask, Scalar::Int(0)),
+            name if self.layout.loss_mask.as_deref() == Some(name) => (Role::Mask, Scalar::Int(0)),
             "word_ids" => (Role::Known, Scalar::Int(-1)),
             "position_ids" | "offset_mapping" => (Role::Known, Scalar::Int(0)),
             name if is_label(name) && cells.kind() == Kind::Int => (Role::Known, Scalar::Int(-100)),

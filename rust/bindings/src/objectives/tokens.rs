@@ -65,10 +65,7 @@ fn run<'py, T: Id>(
     let selection = if name == "budget" {
         Selection::Budget { share: masking.probability, joined: column }
     } else {
-        Selection::Independent {
-            chance: Chance::new(masking.probability),
-            at_least: masking.at_least,
-        }
+        Selection::Independent(Chance::new(masking.probability))
     };
     let corruption = Corruption {
         mask_id: T::from_id(masking.mask_id)?,
@@ -80,7 +77,14 @@ fn run<'py, T: Id>(
     let words = Words { grid: &grid, vocabulary: vocabulary.borrow()?, special, boundaries };
     let mut labels = view.output("labels", grid.width)?;
     view.with_ids(|ids| {
-        Ok(mask(&words, selection, corruption, draws.into(), ids, labels.values())?)
+        Ok(mask(
+            &words,
+            (selection, masking.at_least),
+            corruption,
+            draws.into(),
+            ids,
+            labels.values(),
+        )?)
     })?;
     view.set("labels", labels)
 }

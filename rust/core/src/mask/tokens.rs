@@ -13,8 +13,8 @@ use crate::simd::fill;
 /// How a row's targets are chosen.
 #[derive(Clone, Copy)]
 pub enum Selection<'a, T> {
-    /// Each word by itself, then more at random until `at_least` tokens are chosen.
-    Independent { chance: Chance, at_least: usize },
+    /// Each word by itself.
+    Independent(Chance),
     /// BERT's: words in random order, as long as they fit a share of the row's length.
     /// `joined` lists, in equal parts for each row, further positions that continue a word.
     Budget { share: f64, joined: &'a [T] },
@@ -31,10 +31,11 @@ pub struct Corruption<T> {
     pub random_if_unmasked: Chance,
 }
 
-/// Corrupts the targets in `ids`, and gives only them a label.
+/// Corrupts the targets in `ids`, and gives only them a label. A row gets `at_least` that many
+/// targets, if it has the ordinary tokens.
 pub fn mask<T: Token>(
     words: &Words<T>,
-    selection: Selection<T>,
+    (selection, at_least): (Selection<T>, usize),
     corruption: Corruption<T>,
     draws: Draws,
     ids: &mut [T],
@@ -48,9 +49,8 @@ pub fn mask<T: Token>(
         // Words are told apart by their ids, so all are chosen before any is corrupted.
         targets.clear();
         match selection {
-            Selection::Independent { chance, at_least } => {
+            Selection::Independent(chance) => {
                 choose_independently(words, ids, &tokens, chance, &mut rng, &mut targets);
-                top_up(words, ids, &tokens, at_least, &mut rng, &mut targets)?;
             }
             Selection::Budget { share, joined } => {
                 let part = joined.len() / grid.rows();
@@ -58,6 +58,7 @@ pub fn mask<T: Token>(
                 spend(all, budget(tokens.len(), share), &mut rng, &mut targets);
             }
         }
+        top_up(words, ids, &tokens, at_least, &mut rng, &mut targets)?;
         fill(&mut labels[grid.line(row)], T::IGNORE);
         corruption.apply(&targets, words.vocabulary.ordinary, &mut rng, ids, labels)?;
     }
@@ -109,7 +110,7 @@ fn choose_independently<T: Token>(
     }
 }
 
-/// Adds words to the sorted `targets` until there are `at_least` of them, or no word is left.
+/// Adds words to `targets` until there are `at_least` of them, or no word is left.
 fn top_up<T: Token>(
     words: &Words<T>,
     ids: &[T],
@@ -121,6 +122,7 @@ fn top_up<T: Token>(
     if targets.len() >= at_least {
         return Ok(());
     }
+    targets.sort_unstable();
     let mut spare = try_vec(tokens.len())?;
     let unchosen = tokens.clone().filter(|at| targets.binary_search(at).is_err());
     spare.extend(unchosen.map(|at| words.starting_at(ids, tokens, at)).filter(|w| !w.is_empty()));
@@ -178,7 +180,11 @@ mod tests {
     use super::super::{Grid, Vocabulary};
     use super::*;
 
-    fn labels_of(ids: &[i64], boundaries: Boundaries<i64>, selection: Selection<i64>) -> Vec<i64> {
+    fn labels_of(
+        ids: &[i64],
+        boundaries: Boundaries<i64>,
+        selection: (Selection<i64>, usize),
+    ) -> Vec<i64> {
         let extents = [[0, ids.len()]];
         let grid = Grid::new(ids.len(), &extents, None).unwrap();
         let flags = [Vocabulary::SPECIAL, 0, Vocabulary::CONTINUES];
@@ -194,7 +200,7 @@ mod tests {
 
     #[test]
     fn certainty_chooses_every_ordinary_token_at_every_length() {
-        let all = Selection::Independent { chance: Chance::new(1.0), at_least: 0 };
+        let all = (Selection::Independent(Chance::new(1.0)), 0);
         for length in 0..200 {
             let ids: Vec<i64> = (0..length).map(|i| i % 4).collect();
             let expected: Vec<_> = ids.iter().map(|&id| if id == 0 { -100 } else { id }).collect();
@@ -205,7 +211,7 @@ mod tests {
 
     #[test]
     fn topping_up_takes_a_whole_word() {
-        let one = Selection::Independent { chance: Chance::new(0.0), at_least: 1 };
+        let one = (Selection::Independent(Chance::new(0.0)), 1);
         assert_eq!(labels_of(&[0, 1, 2, 2, 0], Boundaries::Markers, one), [-100, 1, 2, 2, -100]);
     }
 }

@@ -1,0 +1,52 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("reference")
+
+
+def _shared(*args):
+    from reference import shared
+
+    return shared(*args)
+
+
+@pytest.fixture
+def bert():
+    return _shared("bert")
+
+
+@pytest.fixture
+def left_bert():
+    return _shared("bert", "left")
+
+
+@pytest.fixture
+def gpt2():
+    return _shared("gpt2")
+
+
+@pytest.fixture
+def t5():
+    return _shared("t5")
+
+
+@pytest.fixture(params=["np", "pt", "tf", "jax"])
+def framework(request):
+    from reference import MODULES
+
+    pytest.importorskip(MODULES[request.param])
+    return request.param

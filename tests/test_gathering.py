@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+from reference import needs_torch, values
+
+from fastcollate import gather
+
+
+def test_widths_are_padded_and_repeats_removed_in_one_process():
+    steps = [
+        {"id": ["b", "a"], "labels": np.array([[1], [2]], np.uint8), "logits": np.ones((2, 1, 1))},
+        {
+            "id": ["c", "a"],
+            "labels": np.array([[3, 4], [2, 0]], np.uint8),
+            "logits": np.ones((2, 2, 1)),
+        },
+    ]
+    assert values(gather(steps, by="id")) == {
+        "id": ["a", "b", "c"],
+        "labels": [[2, -100], [1, -100], [3, 4]],
+        "logits": [[[1], [0]], [[1], [0]], [[1], [1]]],
+    }
+    assert gather(steps)["id"] == ["b", "a", "c", "a"]
+    assert gather([]) == {}
+
+
+@pytest.mark.parametrize(
+    ("steps", "options", "message"),
+    [
+        ([{"x": [1], "y": [1, 2]}], {}, "step 0: the columns differ in their number of rows"),
+        ([{"x": [1]}, {"y": [1]}], {}, "step 1 has the columns"),
+        ([{"loss": np.float32(1)}], {}, "step 0, column 'loss': a single"),
+        ([{"x": [1]}], {"by": "index"}, "by='index' names no column"),
+        ([{"x": np.ones((1, n))} for n in (1, 2)], {"pad_values": {"x": None}}, "never to pad"),
+    ],
+)
+def test_outputs_that_do_not_add_up_are_refused(steps, options, message):
+    with pytest.raises(ValueError, match=message):
+        gather(steps, **options)
+
+
+@needs_torch
+def test_tensors_keep_their_dtype():
+    import torch
+
+    logits = torch.tensor([[0.1, 3.0]], dtype=torch.bfloat16, requires_grad=True)
+    whole = gather([{"logits": logits}, {"logits": logits[:, :1]}])["logits"]
+    assert whole.dtype == torch.bfloat16
+    assert whole.tolist() == [logits[0].tolist(), [logits[0, 0].item(), 0]]
+
+
+@needs_torch
+def test_two_ranks_get_the_same_result_or_the_same_error(tmp_path):
+    from processes import gatherings, on_two_ranks
+
+    for results in on_two_ranks(gatherings, tmp_path):
+        assert values(results["sampled"]) == {
+            "index": [0, 1, 2, 3, 4],
+            "tokens": [[n] * (n + 1) + [-1] * (4 - n) for n in range(5)],
+            "score": [0, 0.5, 1, 1.5, 2],
+            "text": list("01234"),
+        }
+        assert results["idle"] == {"x": ["a"]}
+        assert results["names"] == "rank 1 has the columns ['x1'], but rank 0 ['x0']"
+        assert "rank 1, column 'x': 1-D arrays of float32" in results["dtypes"]
+        assert "rank 1, step 0, column 'x'" in results["one bad"]
+        assert "rank 1, an output can't be sent" in results["unsendable"]
