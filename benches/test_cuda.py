@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import workloads
 from transformers import BatchEncoding
 
 import fastcollate
+import workloads
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

@@ -5,10 +5,10 @@ from functools import partial
 import datasets
 import pytest
 import transformers
-import workloads
 from torch.utils.data import DataLoader
 
 import fastcollate
+import workloads
 
 
 def epoch(loader):

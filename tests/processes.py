@@ -6,9 +6,9 @@ import os
 import pickle
 
 import numpy as np
-from tiny import TOKENIZER
 
 import fastcollate as fc
+from tiny import TOKENIZER
 
 
 def on_two_ranks(work, folder):

@@ -3,10 +3,10 @@ import pickle
 
 import numpy as np
 import pytest
-from reference import values
-from tiny import TOKENIZER
 
 import fastcollate as fc
+from reference import values
+from tiny import TOKENIZER
 
 ROWS = [
     {"input_ids": [7, 8], "label": 0.5, "text": "a"},

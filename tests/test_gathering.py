@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from reference import needs_torch, values
 
 from fastcollate import gather
+from reference import needs_torch, values
 
 
 def test_widths_are_padded_and_repeats_removed_in_one_process():

@@ -1,8 +1,8 @@
 import pytest
-from reference import assert_same
-from tiny import TOKENIZER
 
 import fastcollate as fc
+from reference import assert_same
+from tiny import TOKENIZER
 
 
 def test_ray_hands_a_collator_arrow_tables(monkeypatch, tmp_path):

@@ -8,11 +8,11 @@ import pytest
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reference import HAS_TORCH, assert_same, needs_torch, shared, values
-from tiny import TOKENIZER
 
 import fastcollate as fc
 from fastcollate.arrow import arrow_source
+from reference import HAS_TORCH, assert_same, needs_torch, shared, values
+from tiny import TOKENIZER
 
 pa = pytest.importorskip("pyarrow")
 datasets = pytest.importorskip("datasets")
@@ -145,7 +145,7 @@ def test_other_collators_get_ordinary_rows(stored, bert):
         lambda r: [*r],
         lambda r: [] + r,
         lambda r: pickle.loads(pickle.dumps(r)),
-    ]  # noqa: RUF005
+    ]
     for use in uses:
         assert list(use(fetch())) == list(use(expected))
     assert expected == fetch()

@@ -4,9 +4,9 @@ import warnings
 
 import numpy as np
 import pytest
-from reference import load, values
 
 import fastcollate as fc
+from reference import load, values
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import HAS_TORCH, shared, values
 
 import fastcollate as fc
+from reference import HAS_TORCH, shared, values
 
 
 def read_only(cell):

@@ -9,9 +9,9 @@ import pytest
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reference import HAS_TORCH, NAMES, REFERENCED, assert_same, needs_torch, shared, values
 
 import fastcollate
+from reference import HAS_TORCH, NAMES, REFERENCED, assert_same, needs_torch, shared, values
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import transformers
-from reference import REFERENCED, assert_same, load, needs_torch, values
 
 import fastcollate as fc
+from reference import REFERENCED, assert_same, load, needs_torch, values
 
 ROWS = [{"input_ids": [2000, 2001]}, {"input_ids": [2002]}]
 
@@ -171,3 +171,17 @@ def test_threads_share_a_collator_and_no_mask(bert):
     for batch in batches:
         assert (np.where(batch["labels"] == -100, batch["input_ids"], batch["labels"]) == ids).all()
     assert len({batch["labels"].tobytes() for batch in batches}) == 400
+
+
+def test_an_override_of_whole_word_masking_is_told_the_chosen_words(bert):
+    class Marked(fc.DataCollatorForWholeWordMask):
+        def numpy_mask_tokens(self, inputs, mask_labels):
+            assert inputs.tolist() == [[101, 2000, 102]]
+            inputs, labels = super().numpy_mask_tokens(inputs, mask_labels)
+            return inputs, labels + mask_labels
+
+    collator = Marked(bert, mask_replace_prob=1, random_replace_prob=0, return_tensors="np")
+    assert values(collator([[101, 2000, 102]])) == {
+        "input_ids": [[101, 103, 102]],
+        "labels": [[-100, 2001, -100]],
+    }

@@ -4,10 +4,10 @@ import io
 
 import numpy as np
 import pytest
-from reference import values
-from tiny import TOKENIZER
 
 import fastcollate as fc
+from reference import values
+from tiny import TOKENIZER
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

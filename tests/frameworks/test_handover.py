@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from reference import values
-from tiny import TOKENIZER
 
 import fastcollate as fc
+from reference import values
+from tiny import TOKENIZER
 
 ROWS = [{"input_ids": [7, 8], "label": 0.5}, {"input_ids": [9], "label": 1.0}]
 

@@ -3,9 +3,9 @@ import subprocess
 import sys
 
 import pytest
-from tiny import TOKENIZER
 
 import fastcollate as fc
+from tiny import TOKENIZER
 
 jax = pytest.importorskip("jax")
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 import transformers
-from reference import assert_same, sentences
-from tiny import TOKENIZER
 
 import fastcollate as fc
+from reference import assert_same, sentences
+from tiny import TOKENIZER
 
 tf = pytest.importorskip("tensorflow")
 datasets = pytest.importorskip("datasets")

@@ -4,11 +4,11 @@ import os
 import numpy as np
 import pytest
 import transformers
+
+import fastcollate as fc
 from processes import Unwrapped
 from reference import assert_same, sentences
 from tiny import TOKENIZER
-
-import fastcollate as fc
 
 torch = pytest.importorskip("torch")
 from torch.utils.data import DataLoader  # noqa: E402

@@ -5,9 +5,9 @@ import pytest
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import load, needs_torch, sentences, shared, values
 
 import fastcollate as fc
+from reference import load, needs_torch, sentences, shared, values
 
 
 @needs_torch

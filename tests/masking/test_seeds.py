@@ -7,10 +7,10 @@ import pickle
 import numpy as np
 import pytest
 import transformers
-from reference import needs_torch, values
-from tiny import TOKENIZER
 
 import fastcollate as fc
+from reference import needs_torch, values
+from tiny import TOKENIZER
 
 ROW = list(range(100, 300))
 
@@ -45,7 +45,14 @@ def test_known_masks_never_change(bert, t5):
     assert targets(masker(seed=0)) == [10, 16, 17, 37]
     assert targets(masker(seed=0, per_example=True)) == [0, 13, 16, 30]
     assert targets(fc.DataCollatorForWholeWordMask(bert, seed=0)) == [6, 7, 21, 31, 32, 33]
-    assert targets(fc.DataCollatorForPermutationLanguageModeling(bert, seed=0)) == [4, 8, 9, 10, 11, 12]
+    assert targets(fc.DataCollatorForPermutationLanguageModeling(bert, seed=0)) == [
+        4,
+        8,
+        9,
+        10,
+        11,
+        12,
+    ]
     spans = fc.DataCollatorForSpanCorruption(t5, seed=0)([range(10, 50)], "np")
     assert spans["labels"].tolist() == [[32099, 17, 18, 19, 20, 32098, 48, 49]]
     replaced = masker(seed=0, mlm_probability=1, mask_replace_prob=0.4, random_replace_prob=0.4)

@@ -5,9 +5,9 @@ import types
 import numpy as np
 import pytest
 import transformers
-from reference import load, sentences, shared
 
 import fastcollate as fc
+from reference import load, sentences, shared
 
 ROWS = np.random.default_rng(0).integers(2000, 30_000, (400, 250))
 

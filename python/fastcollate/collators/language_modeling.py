@@ -14,7 +14,6 @@ from fastcollate import _native, frameworks
 from fastcollate.collators import causal
 from fastcollate.collators.layout import Layout, PadValues, Task, count, layout_of
 from fastcollate.collators.objective import RandomCollator, widen
-from fastcollate.masking.seeds import Draws
 from fastcollate.masking.tokens import Masking, mask_id, probability, replacement
 
 
@@ -167,21 +166,6 @@ class DataCollatorForLanguageModeling(RandomCollator):
             p.name == "offset_mapping" or p.kind is p.VAR_KEYWORD for p in parameters.values()
         ):
             del options["offset_mapping"]
-        if self.seed is not None:
-            self.create_rng(framework)
         columns["input_ids"], columns["labels"] = hook(wrap(columns["input_ids"]), **options)
         if self.whole_word_mask:
             columns.pop("word_ids", None)
-
-    def create_rng(self, return_tensors: str | None = None) -> None:
-        """Sets `generator` from the seeded stream, for subclasses that draw their own masks."""
-        framework = frameworks.name_of(return_tensors or self.return_tensors)
-
-        def create(draws: Draws) -> None:
-            self.generator = np.random.default_rng([part or 0 for part in draws])
-            if framework == "pt":
-                import torch
-
-                self.generator = torch.Generator().manual_seed(int(self.generator.integers(2**63)))
-
-        self._stream.spend(framework, False, create)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fastcollate import _native
+from fastcollate import _native, frameworks
 from fastcollate.batch import Batch
 from fastcollate.collators.base import Collator
 from fastcollate.collators.layout import Layout, Task
@@ -105,8 +105,28 @@ class RandomCollator(ObjectiveCollator):
         )
 
     def _overridden_hook(self, framework: str, base: type) -> Any:
-        """A subclass's own `torch_mask_tokens` or `numpy_mask_tokens`, if it has one."""
+        """A subclass's own `torch_mask_tokens` or `numpy_mask_tokens`, if it has one.
+
+        It is about to be called, so `generator` is made ready for it.
+        """
         if framework not in _HOOKS:
             return None
         hook = getattr(self, _HOOKS[framework])
-        return None if getattr(hook, "__func__", None) is getattr(base, _HOOKS[framework]) else hook
+        if getattr(hook, "__func__", None) is getattr(base, _HOOKS[framework]):
+            return None
+        if self.seed is not None:
+            self.create_rng(framework)
+        return hook
+
+    def create_rng(self, return_tensors: str | None = None) -> None:
+        """Sets `generator` from the seeded stream, for subclasses that draw their own masks."""
+        framework = frameworks.name_of(return_tensors or self.return_tensors)
+
+        def create(draws: Draws) -> None:
+            self.generator = np.random.default_rng([part or 0 for part in draws])
+            if framework == "pt":
+                import torch
+
+                self.generator = torch.Generator().manual_seed(int(self.generator.integers(2**63)))
+
+        self._stream.spend(framework, False, create)

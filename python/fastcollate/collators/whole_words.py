@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from fastcollate import _native
+from fastcollate import _native, frameworks
+from fastcollate.collators.language_modeling import DataCollatorForLanguageModeling
 from fastcollate.collators.layout import count, layout_of
 from fastcollate.collators.objective import RandomCollator, widen
 from fastcollate.masking.tokens import Masking, mask_id, probability, replacement
@@ -70,7 +71,31 @@ class DataCollatorForWholeWordMask(RandomCollator):
                 "DataCollatorForWholeWordMask returns no attention_mask, so the model attends to "
                 "the padding. DataCollatorForLanguageModeling(whole_word_mask=True) returns one",
             )
-        widen(padded.columns, framework)
-        masking, known = self._masking(), self._vocabulary(with_words=True)
+        columns = padded.columns
+        widen(columns, framework)
+        hook = self._overridden_hook(framework, DataCollatorForWholeWordMask)
+        # An override gets the ids as they were, and is told which of them we chose.
+        masking = self._masking() if hook is None else self._masking()._replace(masked=0, random=0)
+        known = self._vocabulary(with_words=True)
         self._run(framework, lambda draws: _native.mask_tokens(padded, masking, known, draws))
-        return {name: padded.columns[name] for name in ("input_ids", "labels")}
+        ids, labels = columns["input_ids"], columns["labels"]
+        if hook is not None:
+            wrap = frameworks.wrapper(framework)
+            ids, labels = hook(wrap(ids), wrap((labels != -100).astype(ids.dtype)))
+        return {"input_ids": ids, "labels": labels}
+
+    def torch_mask_tokens(self, inputs: Any, mask_labels: Any) -> tuple[Any, Any]:
+        """Makes targets of the ids where `mask_labels` is 1. May be overridden."""
+        return self._masker_of_all().torch_mask_tokens(inputs, mask_labels == 0)
+
+    def numpy_mask_tokens(self, inputs: Any, mask_labels: Any) -> tuple[Any, Any]:
+        """`torch_mask_tokens` for NumPy."""
+        return self._masker_of_all().numpy_mask_tokens(inputs, mask_labels == 0)
+
+    def _masker_of_all(self) -> DataCollatorForLanguageModeling:
+        shares = self.mask_replace_prob, self.random_replace_prob
+        masker = DataCollatorForLanguageModeling(
+            self.tokenizer, True, False, 1, *shares, per_example=self.per_example
+        )
+        masker._stream = self._stream
+        return masker

@@ -1,0 +1,48 @@
+"""The examples and the docstrings run, and give what they say."""
+
+import doctest
+import importlib
+import re
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fastcollate
+from reference import shared
+
+EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+FRAMEWORKS = ("torch", "keras", "jax")
+PRINTS = {
+    "demo": r"masked LM .*×   equal but for the masks",
+    "gather_evaluation": "5 of 5 match",
+    "jax_step": r"loss 0\.[01]",
+    "tensorflow_keras": r"loss 0\.[0-4]",
+    "torch_loader": r"loss 0\.\d+",
+}
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+def test_an_example_runs(path, capsys):
+    for name in FRAMEWORKS:
+        if re.search(rf"^(import|from) {name}\b", path.read_text(), re.MULTILINE):
+            pytest.importorskip(name)
+    runpy.run_path(str(path), run_name="__main__")
+    assert re.search(PRINTS[path.stem], capsys.readouterr().out)
+
+
+PACKAGE = Path(fastcollate.__file__).parent
+DOCUMENTED = sorted(path for path in PACKAGE.rglob("*.py") if ">>>" in path.read_text())
+
+
+@pytest.mark.parametrize("source", DOCUMENTED, ids=lambda path: str(path.relative_to(PACKAGE)))
+def test_the_docstrings_of_a_module_are_true(source):
+    parts = source.relative_to(PACKAGE.parent).with_suffix("").parts
+    name = ".".join(parts).removesuffix(".__init__")
+    if "torch" in " ".join(re.findall(">>> .*", source.read_text())):
+        pytest.importorskip("torch")
+    names = {public: getattr(fastcollate, public) for public in fastcollate.__all__}
+    names |= {"np": np, "tokenizer": shared("bert"), "t5_tokenizer": shared("t5")}
+    result = doctest.testmod(importlib.import_module(name), extraglobs=names)
+    assert (result.failed, result.attempted > 0) == (0, True)
