@@ -1,5 +1,6 @@
 """Fast, checked collators that turn tokenized rows into training batches."""
 
+from fastcollate import trl
 from fastcollate._native import __version__ as __version__
 from fastcollate.arrow import zero_copy
 from fastcollate.batch import Batch
@@ -40,5 +41,6 @@ __all__ = [
     "pad",
     "pad_batch",
     "plan_packing",
+    "trl",
     "zero_copy",
 ]

@@ -54,8 +54,28 @@ def pad_columns(
 ) -> Padded: ...
 def pad_choices(rows: Any, layout: Layout, framework: str) -> Padded: ...
 def flatten(
-    rows: Any, options: DataCollatorWithFlattening, framework: str, separator: int
+    rows: Any,
+    options: DataCollatorWithFlattening,
+    framework: str,
+    capacity: int | None,
+    is_causal: bool | None,
 ) -> tuple[dict[str, Any], list[str]]: ...
+def pad_sft(
+    rows: Any,
+    framework: str,
+    pad_id: int | None,
+    multiple_of: int,
+    is_padding_free: bool,
+    wants_positions: bool,
+) -> dict[str, Any]: ...
+def pad_pairs(
+    rows: Any,
+    framework: str,
+    pad_id: int | None,
+    multiple_of: int,
+    has_prompts: bool,
+    cut: tuple[int, bool] | None,
+) -> dict[str, Any]: ...
 def causal_labels(padded: Padded, pad_id: int | None) -> int | None: ...
 def hide_labels(padded: Padded, mask: str) -> None: ...
 def mask_tokens(padded: Padded, masking: Masking, vocabulary: Vocabulary, draws: Draws) -> None: ...

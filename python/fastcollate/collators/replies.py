@@ -87,8 +87,10 @@ class DataCollatorForCompletionOnlyLM(ObjectiveCollator):
 
     def _flatten(self, padded: _native.Padded, framework: str) -> dict[str, Any]:
         columns = {name: padded.columns[name] for name in ("input_ids", "labels", "attention_mask")}
-        options = DataCollatorWithFlattening(return_flash_attn_kwargs=True)
-        return _native.flatten(columns, options, framework, self.ignore_index)[0]
+        options = DataCollatorWithFlattening(
+            return_flash_attn_kwargs=True, separator_id=self.ignore_index
+        )
+        return _native.flatten(columns, options, framework, None, None)[0]
 
     def _warn_of_unmarked(self, row: int, ids: list[int]) -> None:
         text = self.tokenizer.decode([index for index in ids if 0 <= index < 2**32])

@@ -21,6 +21,8 @@ mod _native {
             flatten::flatten,
             padding::{Padded, pad_columns},
             plain::{cast, columns, pad},
+            preference::pad_pairs,
+            sft::pad_sft,
             stack::stack,
         },
         counter::fetch_add,

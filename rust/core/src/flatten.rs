@@ -1,4 +1,7 @@
 //! Columns that describe rows joined end to end. `offsets` has each row's start, then the total.
+//!
+//! A batch may have several *lines* of one width. `ends` then has the count of tokens on each, and
+//! `offsets` runs through all the lines, with the padding of each as one more row.
 
 use std::ops::Range;
 
@@ -34,6 +37,44 @@ pub fn row_numbers(out: &mut [i32], offsets: &[usize]) {
     }
 }
 
+/// Numbers the rows of each line from 1. Padding is 0.
+pub fn segment_ids(out: &mut [i32], offsets: &[usize], width: usize, ends: &[usize]) {
+    let mut number = 0;
+    for row in rows(offsets) {
+        let (line, at) = (row.start / width, row.start % width);
+        number = if at == 0 { 1 } else { number + 1 };
+        fill(&mut out[row], if at < ends[line] { number } else { 0 });
+    }
+}
+
+pub fn fill_padding<T: Copy>(out: &mut [T], width: usize, ends: &[usize], value: T) {
+    for (line, &end) in out.chunks_exact_mut(width).zip(ends) {
+        fill(&mut line[end..], value);
+    }
+}
+
+/// An additive mask of shape (lines, width, width), in which a token sees only its own row.
+///
+/// Padding sees itself, since a softmax over nothing is NaN. Hidden is the least finite number and
+/// not minus infinity, which some models multiply by zero.
+pub fn block_mask(out: &mut [f32], offsets: &[usize], width: usize, is_causal: bool) {
+    for row in rows(offsets) {
+        let start = row.start % width;
+        let queries = out[row.start * width..row.end * width].chunks_exact_mut(width);
+        for (nth, keys) in queries.enumerate() {
+            let end = start + if is_causal { nth + 1 } else { row.len() };
+            fill(&mut keys[..start], f32::MIN);
+            fill(&mut keys[start..end], 0.0);
+            fill(&mut keys[end..], f32::MIN);
+        }
+    }
+}
+
+/// The places where a position is no greater than the one before it.
+pub fn restarts(positions: &[i64]) -> impl Iterator<Item = usize> {
+    positions.windows(2).enumerate().filter(|(_, pair)| pair[1] <= pair[0]).map(|(at, _)| at + 1)
+}
+
 /// The runs of a mask that are not zero.
 pub fn real_runs(mask: &[i64]) -> impl Iterator<Item = Range<usize>> {
     let is_full = vectorized(
@@ -59,6 +100,34 @@ mod tests {
         let mut out = [0_i64; 6];
         positions(&mut out, &[0, 2, 5, 6], 2);
         assert_eq!(out, [2, 3, 2, 3, 4, 2]);
+    }
+
+    #[test]
+    fn segments_count_from_one_on_each_line() {
+        let mut out = [9; 9];
+        segment_ids(&mut out, &[0, 1, 2, 3, 6, 7, 9], 3, &[2, 0, 3]);
+        assert_eq!(out, [1, 2, 0, 0, 0, 0, 1, 2, 2]);
+    }
+
+    #[test]
+    fn a_token_sees_only_its_own_row() {
+        let row_of = [0, 0, 0, 1, 2, 3, 3, 3];
+        on_every_path(|| {
+            for is_causal in [true, false] {
+                let mut out = [1.0; 32];
+                block_mask(&mut out, &[0, 3, 4, 5, 8], 4, is_causal);
+                for (at, value) in out.iter().enumerate() {
+                    let (query, key) = (at / 4, at / 16 * 4 + at % 4);
+                    let sees = row_of[query] == row_of[key] && (key <= query || !is_causal);
+                    assert_eq!(value.to_bits(), if sees { 0 } else { f32::MIN.to_bits() });
+                }
+            }
+        });
+    }
+
+    #[test]
+    fn a_gap_in_the_positions_is_no_restart() {
+        assert_eq!(restarts(&[7, 8, 0, 0, 1, 5]).collect::<Vec<_>>(), [2, 3]);
     }
 
     #[test]
