@@ -17,8 +17,10 @@ from fastcollate.collators.spans import DataCollatorForSpanCorruption
 from fastcollate.collators.token_classification import DataCollatorForTokenClassification
 from fastcollate.collators.whole_words import DataCollatorForWholeWordMask
 from fastcollate.gathering import gather
+from fastcollate.leaks.check import PackingReport, check_packing
 from fastcollate.packing import PackingPlan, pack_dataset, plan_packing
 from fastcollate.padding import pad, pad_batch
+from fastcollate.trainer import attach
 
 __all__ = [
     "Batch",
@@ -35,6 +37,9 @@ __all__ = [
     "DataCollatorWithPadding",
     "DefaultDataCollator",
     "PackingPlan",
+    "PackingReport",
+    "attach",
+    "check_packing",
     "default_data_collator",
     "gather",
     "pack_dataset",

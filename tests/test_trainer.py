@@ -1,0 +1,131 @@
+"""`attach`, on real trainers of trl with a tiny model."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import transformers
+from datasets import Dataset
+
+import fastcollate
+from fastcollate import attach, check_packing
+
+trl = pytest.importorskip("trl")
+
+WORDS = [f"w{number}" for number in range(40)]
+
+
+def build(kind, directory, rows, collator=None, **options):
+    import tokenizers
+
+    words = {word: at for at, word in enumerate(["<pad>", "<eos>", *WORDS])}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<pad>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", eos_token="<eos>"
+    )
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=len(words), num_hidden_layers=1, num_labels=1, pad_token_id=0, **sizes
+    )
+    transformers.set_seed(0)
+    head = "SequenceClassification" if kind == "Reward" else "CausalLM"
+    getattr(transformers, f"LlamaFor{head}")(config).save_pretrained(directory)
+    arguments = getattr(trl, f"{kind}Config")(
+        directory,
+        **{"max_steps": 3, "per_device_train_batch_size": 3, "learning_rate": 0.01},
+        **{"use_cpu": True, "bf16": False, "gradient_checkpointing": False},
+        **{"logging_steps": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True},
+        **options,
+    )
+    return getattr(trl, f"{kind}Trainer")(
+        str(directory),
+        args=arguments,
+        data_collator=collator,
+        train_dataset=Dataset.from_dict(rows),
+        processing_class=tokenizer,
+    )
+
+
+def texts(*columns):
+    rng = np.random.default_rng(0)
+    lengths = {name: rng.integers(2, 8, 24) for name in columns}
+    return {name: [" ".join(rng.choice(WORDS, n)) + " " for n in lengths[name]] for name in columns}
+
+
+def losses(trainer):
+    trainer.train()
+    return [step["loss"] for step in trainer.state.log_history if "loss" in step]
+
+
+RUNS = {
+    "padded": ("SFT", texts("prompt", "completion"), {}),
+    "packed": ("SFT", texts("text"), {"packing": True, "max_length": 16}),
+    "padding-free": ("SFT", texts("text"), {"padding_free": True, "max_length": None}),
+    "DPO": ("DPO", texts("prompt", "chosen", "rejected"), {"max_length": 10}),
+    "reward": ("Reward", texts("chosen", "rejected") | {"margin": [0.5, 0.0] * 12}, {}),
+}
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_run_has_the_same_losses_with_either_collator(run, tmp_path):
+    kind, rows, options = RUNS[run]
+    expected = losses(build(kind, tmp_path / "theirs", rows, **options))
+    trainer = attach(build(kind, tmp_path / "ours", rows, **options))
+    assert type(trainer.data_collator).__module__ == "fastcollate.trl"
+    assert losses(trainer) == expected
+    assert len(set(expected)) == 3
+
+
+def test_the_live_fields_are_copied_and_a_second_call_changes_nothing(tmp_path):
+    trainer = build("SFT", tmp_path, texts("text"))
+    trainer.data_collator.return_position_ids, trainer.data_collator.pad_to_multiple_of = True, 5
+    ours = attach(trainer).data_collator
+    assert ours == fastcollate.trl.DataCollatorForLanguageModeling(0, False, True, 5)
+    assert attach(trainer).data_collator is ours
+
+
+MASKED = {"input_ids": [[5, 6, 7]], "completion_mask": [[0, 1, 1]]}
+UNPREPARED = {"dataset_kwargs": {"skip_prepare_dataset": True}}
+
+
+def test_evaluating_on_masks_without_labels_is_still_refused(tmp_path):
+    labelled = MASKED | {"labels": [[-100, 6, 7]]}
+    trainer = attach(build("SFT", tmp_path, labelled, **UNPREPARED))
+    with pytest.raises(ValueError, match="mask columns but no 'labels'"):
+        trainer.evaluate(Dataset.from_dict(MASKED))
+    assert trainer.evaluate(Dataset.from_dict(labelled))["eval_loss"] > 0
+
+
+def test_a_trainer_that_was_built_with_our_collator_gets_the_guard_too(tmp_path):
+    ours = fastcollate.trl.DataCollatorForLanguageModeling(0)
+    trainer = build("SFT", tmp_path, MASKED, ours, **UNPREPARED)
+    with pytest.raises(ValueError, match="train dataset has mask columns but no 'labels'"):
+        attach(trainer)
+
+
+def test_a_collator_that_might_behave_differently_is_left_in_place(tmp_path):
+    trainer = build("SFT", tmp_path, texts("text"))
+    stock = type(trainer.data_collator)
+
+    class Custom(stock):
+        pass
+
+    newer = dataclasses.make_dataclass(stock.__name__, [("new", int, 0)], bases=(stock,))
+    newer.__module__ = stock.__module__
+    for collator, message in [(Custom(0), "no replacement for .*Custom"), (newer(0), "'new'")]:
+        trainer.data_collator = collator
+        with pytest.raises(ValueError, match=message):
+            attach(trainer)
+        assert trainer.data_collator is collator
+
+
+def test_only_a_trainer_is_taken():
+    with pytest.raises(ValueError, match="attach takes a built trainer, not a dict"):
+        attach({})
+
+
+def test_the_packs_of_an_sft_trainer_stay_apart(tmp_path):
+    trainer = build("SFT", tmp_path, texts("text"), packing=True, max_length=16)
+    assert check_packing(trainer)
+    assert check_packing(attach(trainer))
