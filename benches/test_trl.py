@@ -1,0 +1,66 @@
+"""`fastcollate.trl` beside trl's own collators, on medium batches."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from trl.trainer import dpo_trainer, reward_trainer, sft_trainer
+
+import fastcollate.trl
+import workloads
+
+
+def ids(seed=0):
+    return [row["input_ids"] for row in workloads.rows("medium", seed=seed)]
+
+
+def supervised():
+    """As `SFTTrainer` prepares them: the first third is the prompt, and has no labels."""
+    return [
+        {"input_ids": row, "labels": [-100] * (len(row) // 3) + same[len(row) // 3 :]}
+        for row, same in zip(ids(), ids(), strict=True)
+    ]
+
+
+def packs():
+    rows = supervised()
+    return [
+        {name: [x for row in pack for x in rows[row][name]] for name in rows[0]}
+        | {"seq_lengths": [len(rows[row]["input_ids"]) for row in pack]}
+        for pack in fastcollate.plan_packing([len(row["input_ids"]) for row in rows], 2048)
+    ]
+
+
+def pairs():
+    return [{"chosen_ids": a, "rejected_ids": b} for a, b in zip(ids(), ids(1), strict=True)]
+
+
+def prompted_pairs():
+    return [
+        {"prompt_ids": row["chosen_ids"][:32]} | {name: cell[32:] for name, cell in row.items()}
+        for row in pairs()
+    ]
+
+
+SFT = fastcollate.trl.DataCollatorForLanguageModeling, sft_trainer.DataCollatorForLanguageModeling
+DPO = fastcollate.trl.DataCollatorForPreference, dpo_trainer.DataCollatorForPreference
+REWARD = fastcollate.trl.DataCollatorForReward, reward_trainer.DataCollatorForPreference
+CASES = {
+    "SFT": (SFT, supervised, {}),
+    "SFT, padding-free": (SFT, supervised, {"padding_free": True}),
+    "SFT, in packs of 2,048": (SFT, packs, {}),
+    "DPO": (DPO, prompted_pairs, {}),
+    "reward": (REWARD, pairs, {}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_trl(race, case):
+    kinds, make_rows, options = CASES[case]
+    rows = make_rows()
+    ours, theirs = (partial(kind(0, **options), rows) for kind in kinds)
+    batch, expected = ours(), theirs()
+    assert list(batch) == list(expected)
+    for name, column in expected.items():
+        np.testing.assert_array_equal(np.asarray(batch[name]), np.asarray(column), strict=True)
+    race(f"trl's {case}, medium", {"fastcollate": ours, "trl": theirs}, {"trl": 20})
