@@ -1,5 +1,6 @@
 """Fast, checked collators that turn tokenized rows into training batches."""
 
+from fastcollate import trl
 from fastcollate._native import __version__ as __version__
 from fastcollate.arrow import zero_copy
 from fastcollate.batch import Batch
@@ -16,8 +17,10 @@ from fastcollate.collators.spans import DataCollatorForSpanCorruption
 from fastcollate.collators.token_classification import DataCollatorForTokenClassification
 from fastcollate.collators.whole_words import DataCollatorForWholeWordMask
 from fastcollate.gathering import gather
+from fastcollate.leaks.check import PackingReport, check_packing
 from fastcollate.packing import PackingPlan, pack_dataset, plan_packing
 from fastcollate.padding import pad, pad_batch
+from fastcollate.trainer import attach
 
 __all__ = [
     "Batch",
@@ -34,11 +37,15 @@ __all__ = [
     "DataCollatorWithPadding",
     "DefaultDataCollator",
     "PackingPlan",
+    "PackingReport",
+    "attach",
+    "check_packing",
     "default_data_collator",
     "gather",
     "pack_dataset",
     "pad",
     "pad_batch",
     "plan_packing",
+    "trl",
     "zero_copy",
 ]
