@@ -18,16 +18,21 @@ PRINTS = {
     "demo": r"masked LM .*×   equal but for the masks",
     "gather_evaluation": "5 of 5 match",
     "jax_step": r"loss 0\.[01]",
+    "packing": r"(?s)see each other.*step  0: shape \(4, ",
     "tensorflow_keras": r"loss 0\.[0-4]",
     "torch_loader": r"loss 0\.\d+",
 }
 
 
+def skip_without_frameworks(code):
+    for name in FRAMEWORKS:
+        if re.search(rf"^(import|from) {name}\b", code, re.MULTILINE):
+            pytest.importorskip(name)
+
+
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_runs(path, capsys):
-    for name in FRAMEWORKS:
-        if re.search(rf"^(import|from) {name}\b", path.read_text(), re.MULTILINE):
-            pytest.importorskip(name)
+    skip_without_frameworks(path.read_text())
     runpy.run_path(str(path), run_name="__main__")
     assert re.search(PRINTS[path.stem], capsys.readouterr().out)
 
@@ -46,3 +51,19 @@ def test_the_docstrings_of_a_module_are_true(source):
     names |= {"np": np, "tokenizer": shared("bert"), "t5_tokenizer": shared("t5")}
     result = doctest.testmod(importlib.import_module(name), extraglobs=names)
     assert (result.failed, result.attempted > 0) == (0, True)
+
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.stem
+)
+def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
+    """Blocks marked `python` run in order and hold their own assertions; `py` marks a fragment."""
+    code = "\n".join(BLOCK.findall(page.read_text()))
+    skip_without_frameworks(code)
+    monkeypatch.chdir(tmp_path)
+    exec(compile(code, page.name, "exec"), {"__name__": "__main__"})

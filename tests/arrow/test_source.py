@@ -1,6 +1,7 @@
 """Arrow read in place gives the batches that its rows give."""
 
 import copy
+import operator
 import pickle
 
 import numpy as np
@@ -143,7 +144,7 @@ def test_other_collators_get_ordinary_rows(stored, bert):
         lambda r: r[::1],
         lambda r: r * 1,
         lambda r: [*r],
-        lambda r: [] + r,
+        lambda r: operator.add([], r),
         lambda r: pickle.loads(pickle.dumps(r)),
     ]
     for use in uses:

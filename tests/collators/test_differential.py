@@ -69,7 +69,7 @@ LABELS = [st.integers(0, 3), FLOATS, st.booleans(), st.integers(0, 3).map(np.int
 @given(st.data(), tokenizers, frameworks, widths, multiples)
 def test_padding(data, tokenizer, framework, width, multiple):
     name = data.draw(st.sampled_from(["label", "labels", "label_ids", "score"]))
-    label = data.draw(st.sampled_from(LABELS[:3] if framework == "tf" else LABELS))
+    label = data.draw(st.sampled_from(LABELS))
     rows = data.draw(token_rows(lambda _: {name: label}))
     options = {"return_tensors": framework, "pad_to_multiple_of": multiple, **width}
     compare("DataCollatorWithPadding", rows, tokenizer, **options)

@@ -129,7 +129,8 @@ def test_importing_and_collating_import_no_framework():
         "import sys, types, fastcollate\n"
         "tokenizer = types.SimpleNamespace(pad_token_id=0)\n"
         "fastcollate.DataCollatorWithPadding(tokenizer)(([1], range(2)), 'np')\n"
-        "print({'torch', 'tensorflow', 'jax', 'transformers', 'datasets', 'pyarrow'} & {*sys.modules})"
+        "heavy = {'torch', 'tensorflow', 'jax', 'transformers', 'datasets', 'pyarrow'}\n"
+        "print(heavy & {*sys.modules})"
     )
     assert result.stdout == "set()\n", result.stderr
 

@@ -77,9 +77,9 @@ def task(name, bert):
 def test_to_tf_dataset_gives_transformers_batches(bert, name, workers):
     rows, collator, options = task(name, bert)
     data = datasets.Dataset.from_list(rows)
-    # transformers has no "np" for multiple choice.
+    # For "np", transformers 4.57 has no multiple choice, and turns NumPy's class labels to floats.
     theirs = getattr(transformers, collator)(
-        **options, return_tensors="tf" if name == "choices" else "np"
+        **options, return_tensors="tf" if name in ("choices", "images") else "np"
     )
     ours = getattr(fc, collator)(**options, return_tensors="np")
     batches = list(data.to_tf_dataset(4, collate_fn=ours, num_workers=workers))

@@ -122,9 +122,13 @@ def test_sentinels_added_later_are_used():
     assert collator([[5, 6, 7, 8]])["labels"].tolist() == [[30_522, 6, 30_523, 8]]
 
 
-def replies(tokenizer, text, *templates, **options):
+def replies(tokenizer, text, *templates):
+    return labelled(fc.DataCollatorForCompletionOnlyLM(*templates, tokenizer=tokenizer), text)
+
+
+def labelled(collator, text):
     """The text of each run of labelled tokens."""
-    collator = fc.DataCollatorForCompletionOnlyLM(*templates, tokenizer=tokenizer, **options)
+    tokenizer = collator.tokenizer
     row = tokenizer(text, add_special_tokens=False)
     batch = collator([row, tokenizer(text + " and longer")], "np")
     labels = batch["labels"][0]
@@ -135,14 +139,13 @@ def replies(tokenizer, text, *templates, **options):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", ["gpt2", "bert", "t5", "FacebookAI/xlm-roberta-base"])
-@pytest.mark.parametrize("before", ["", "why ", "why\n", "why?\n\n", "pourquoi é", "为什么"])
-@pytest.mark.parametrize("marker", ["### Answer:", "Réponse: ", "[/INST]"])
-def test_a_text_marker_is_found_however_it_was_tokenized(name, before, marker):
-    if name == "bert" and before.endswith("é") and marker[0].isalpha():
-        before += " "
-    assert replies(shared(name, "left"), f"{before}{marker.strip()} yes indeed", marker) == [
-        "yes indeed"
-    ]
+def test_a_text_marker_is_found_however_it_was_tokenized(name):
+    collator = fc.DataCollatorForCompletionOnlyLM([0], tokenizer=shared(name, "left"))
+    for marker in ("### Answer:", "Réponse: ", "[/INST]"):
+        collator.response_template = marker
+        for before in ("", "why ", "why\n", "why?\n\n", "pourquoi é", "为什么"):
+            text = f"{before}{marker.strip()} yes indeed"
+            assert labelled(collator, text) == ["yes indeed"], text
 
 
 def test_a_marker_split_inside_a_character_is_found(gpt2):
@@ -242,3 +245,12 @@ def test_a_tiny_models_loss_is_finite_and_falls(kind, make):
         losses.append(loss.item())
     assert np.isfinite(losses).all()
     assert np.mean(losses[-3:]) < np.mean(losses[:3]) - 1
+
+
+def test_flattened_replies_keep_the_boundaries_of_packs(gpt2):
+    collator = fc.DataCollatorForCompletionOnlyLM([7], [5], tokenizer=gpt2, padding_free=True)
+    rows = [
+        {"input_ids": [7, 8, 5, 7, 9], "position_ids": [0, 1, 0, 1, 2]},
+        {"input_ids": [7, 9], "position_ids": [0, 1]},
+    ]
+    assert collator(rows, "np")["cu_seq_lens_q"].tolist() == [0, 2, 5, 7]

@@ -81,7 +81,8 @@ def pad_rows(
     }
     theirs = {name: cells for name, cells in columns.items() if name not in ours}
     result = call(tokenizer, theirs, layout, "pt" if framework == "pt" else "np", **options)
-    result = {name: _adopt(name, column, framework) for name, column in result.items()}
+    is_long = task == "tagging" and labels in ours
+    result = {name: _adopt(name, column, framework, is_long) for name, column in result.items()}
     if ours:
         if task not in ("sequences", "decoding"):
             layout = layout._replace(width=(True, result[layout.main].shape[1], None, 1))
@@ -90,15 +91,16 @@ def pad_rows(
     return _native.Padded({name: result[name] for name in {**columns, **result} if name in result})
 
 
-def _adopt(name: str, column: Any, framework: str) -> Any:
+def _adopt(name: str, column: Any, framework: str, is_long: bool) -> Any:
     """The column in memory of our own, as kernels and frameworks need it."""
     if not hasattr(column, "shape"):
         return column
     if column.dtype == object:
         raise ValueError(f"column {name!r}: the tokenizer left it ragged; name it in pad_values")
-    if framework == "tf" and column.dtype in (np.int64, np.float64):
-        return _native.cast(name, column, "jax")
-    return _native.cast(name, column, framework)
+    # The tokenizer was asked for NumPy's types, and would have given TensorFlow narrower ones.
+    narrower = {"float64": np.float32, "int64": np.int64 if is_long else np.int32}
+    dtype = narrower.get(str(column.dtype)) if framework == "tf" else None
+    return _native.cast(name, column, framework, dtype and np.dtype(dtype))
 
 
 def _pad_beside(

@@ -86,11 +86,10 @@ class DataCollatorForCompletionOnlyLM(ObjectiveCollator):
         return self._flatten(padded, framework) if self.padding_free else columns
 
     def _flatten(self, padded: _native.Padded, framework: str) -> dict[str, Any]:
-        columns = {name: padded.columns[name] for name in ("input_ids", "labels", "attention_mask")}
         options = DataCollatorWithFlattening(
             return_flash_attn_kwargs=True, separator_id=self.ignore_index
         )
-        return _native.flatten(columns, options, framework, None, None)[0]
+        return _native.flatten(padded.columns, options, framework, None, None)[0]
 
     def _warn_of_unmarked(self, row: int, ids: list[int]) -> None:
         text = self.tokenizer.decode([index for index in ids if 0 <= index < 2**32])

@@ -121,7 +121,7 @@ def _holds(block: Block, columns: Mapping[str, Any]) -> bool:
     """Whether the block's tensors are still these columns. Users may replace or reshape any."""
     address = block.memory.data_ptr()
     for name, dtype, shape, start in block.plan.slots:
-        column = columns.get(name)
+        column: Any = columns.get(name)
         if not (
             type(column) is torch.Tensor
             and column.layout is torch.strided

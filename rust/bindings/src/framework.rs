@@ -21,7 +21,7 @@ impl Framework {
             Self::TensorFlow => (I32, I64, F32),
             Self::Jax => (I32, I32, F32),
         };
-        Dtypes { int, long, float }
+        Dtypes { int, long, float, keeps_ints: self != Self::TensorFlow }
     }
 
     /// Whether transformers stacks such cells as they are, where it converts other containers.

@@ -27,6 +27,8 @@ pub enum Typing {
     Plain,
     /// Arrays and tensors keep their dtype.
     Keep,
+    /// As the framework reads a list of arrays: it keeps their dtype, but see `keeps_ints`.
+    Listed,
     /// Class indices: the long type, unless some value has a fraction.
     Classes,
     /// The long type for integers and bools, float32 for floats.
@@ -51,6 +53,8 @@ pub struct Dtypes {
     pub long: DType,
     /// What a Python float becomes.
     pub float: DType,
+    /// Whether NumPy's integers keep their type inside a list. TensorFlow takes them for Python's.
+    pub keeps_ints: bool,
 }
 
 impl Dtypes {
@@ -59,8 +63,10 @@ impl Dtypes {
         let of_leaf = |leaf: Leaf| match (typing, leaf) {
             (Typing::Targets, _) if leaf.kind() == Kind::Float => DType::F32,
             (Typing::Targets, _) => self.long,
+            (Typing::Keep, Leaf::Array(dtype) | Leaf::Tensor(dtype)) => dtype,
+            _ if leaf.kind() == Kind::Int && !self.keeps_ints => self.int,
             (_, Leaf::NumPyScalar(dtype))
-            | (Typing::Keep, Leaf::Array(dtype) | Leaf::Tensor(dtype)) => dtype,
+            | (Typing::Listed, Leaf::Array(dtype) | Leaf::Tensor(dtype)) => dtype,
             _ => self.of_kind(leaf.kind()),
         };
         match typing {
@@ -119,7 +125,8 @@ fn promote(a: DType, b: DType) -> DType {
 mod tests {
     use super::*;
 
-    const JAX: Dtypes = Dtypes { int: DType::I32, long: DType::I32, float: DType::F32 };
+    const JAX: Dtypes =
+        Dtypes { int: DType::I32, long: DType::I32, float: DType::F32, keeps_ints: true };
 
     #[test]
     fn mixed_signs_promote_to_a_signed_integer() {

@@ -62,7 +62,7 @@ impl<'a, 'py> Frame<'a, 'py> {
         let pieces =
             try_collect(takes.into_iter().map(|take| Piece::new(take, width, layout.side)))?;
         let segments = Segment::of_pieces(pieces.iter().cloned(), width)?;
-        let typing = if ids.is_array(0) { Typing::Plain } else { Typing::Keep };
+        let typing = if ids.is_array(0) { Typing::Plain } else { Typing::Listed };
         Ok(Self { layout, tokens, width, pieces, segments, is_padded, typing })
     }
 
