@@ -4,6 +4,8 @@ from fastcollate import trl
 from fastcollate._native import __version__ as __version__
 from fastcollate.arrow import zero_copy
 from fastcollate.batch import Batch
+from fastcollate.caching.cache import cached
+from fastcollate.caching.fingerprints import fingerprint
 from fastcollate.collators.base import DataCollatorMixin
 from fastcollate.collators.default import DefaultDataCollator, default_data_collator
 from fastcollate.collators.flattening import DataCollatorWithFlattening
@@ -39,8 +41,10 @@ __all__ = [
     "PackingPlan",
     "PackingReport",
     "attach",
+    "cached",
     "check_packing",
     "default_data_collator",
+    "fingerprint",
     "gather",
     "pack_dataset",
     "pad",

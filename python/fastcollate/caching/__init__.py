@@ -1,0 +1,1 @@
+"""Tokenizing once: a tokenizer's fingerprint, and features stored under it."""

@@ -1,0 +1,79 @@
+"""Stores each kind of thing that `build` may return, and opens it as the same kind."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from fastcollate.caching import files
+from fastcollate.caching.rows import CachedRows, tabulate
+
+_ROWS_AT_ONCE = 10_000
+
+
+def store(path: Path, result: Any) -> None:
+    datasets = sys.modules.get("datasets")
+    if datasets and isinstance(result, datasets.DatasetDict | datasets.IterableDatasetDict):
+        raise ValueError(
+            f"build() returned the splits {list(result)}; cache each by itself, with its name in "
+            "the key"
+        )
+    if datasets and isinstance(result, datasets.Dataset):
+        header = {"kind": "dataset", "format": _format_of(result)}
+        parts = result.with_format("arrow").iter(_ROWS_AT_ONCE)
+        files.write(path, header, result.data.schema, (part.combine_chunks() for part in parts))
+    elif isinstance(result, CachedRows):
+        store(path, iter(result))
+    elif hasattr(result, "__arrow_c_stream__"):
+        reader = pa.RecordBatchReader.from_stream(result)
+        files.write(path, {"kind": "table"}, reader.schema, reader)
+    elif isinstance(result, str | bytes) or not (
+        isinstance(result, Iterable) or hasattr(result, "__getitem__")
+    ):
+        raise ValueError(
+            f"build() returned a {type(result).__name__}; return rows, feature objects, a dict of "
+            "columns, an Arrow table or a datasets.Dataset"
+        )
+    else:
+        # A torch dataset need not raise IndexError at its end, so iterating over it may never stop.
+        rows = result if isinstance(result, Iterable) else map(result.__getitem__, range(len(result)))
+        batch, form = tabulate(rows)
+        files.write(path, {"kind": "rows", "form": form}, batch.schema, [batch])
+
+
+def _format_of(dataset: Any) -> dict[str, Any]:
+    settings: dict[str, Any] = dict(dataset.format)
+    if settings["type"] == "custom":
+        raise ValueError(
+            "build() returned a dataset with a transform, which is code and can't be stored; "
+            "apply it with map(), or set it on what cached() returns"
+        )
+    try:
+        json.dumps(settings)
+    except TypeError as error:
+        raise ValueError(
+            f"the dataset's format options {settings['format_kwargs']} can't be stored; set the "
+            "format on what cached() returns"
+        ) from error
+    if settings["columns"] == dataset.column_names:
+        settings["columns"] = None
+    return settings
+
+
+def load(path: Path) -> Any:
+    header, table = files.read(path)
+    if header["kind"] == "rows":
+        return CachedRows(path)
+    if header["kind"] == "table":
+        return table
+    from datasets import Dataset
+
+    dataset, settings = Dataset.from_file(str(path)), header["format"]
+    options = settings.pop("format_kwargs")
+    dataset.set_format(**settings, **options)
+    return dataset
