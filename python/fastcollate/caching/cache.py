@@ -48,7 +48,9 @@ def cached(directory: str | os.PathLike[str], build: Callable[[], Any], key: Any
     except ModuleNotFoundError as error:
         if error.name not in ("filelock", "pyarrow"):
             raise
-        raise ImportError("cached needs two packages: run `pip install pyarrow filelock`") from error
+        raise ImportError(
+            "cached needs two packages: run `pip install pyarrow filelock`"
+        ) from error
     if not callable(build):
         raise ValueError(f"build is a {type(build).__name__}; pass a function that returns it")
 

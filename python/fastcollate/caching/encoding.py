@@ -203,10 +203,10 @@ def is_native(form: Form) -> bool:
 
 
 def decode(array: Any, form: Form) -> list[Any]:
-    values: list[Any]
     if form == "plain":
-        values = array.to_pylist()
-        return values
+        plain: list[Any] = array.to_pylist()
+        return plain
+    values: list[Any]
     if form == "array":
         items, shapes = array.field("values"), array.field("shape").to_pylist()
         flat = items.flatten().to_numpy(zero_copy_only=False, writable=True)

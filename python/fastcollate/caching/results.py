@@ -41,7 +41,9 @@ def store(path: Path, result: Any) -> None:
         )
     else:
         # A torch dataset need not raise IndexError at its end, so iterating over it may never stop.
-        rows = result if isinstance(result, Iterable) else map(result.__getitem__, range(len(result)))
+        rows = (
+            result if isinstance(result, Iterable) else map(result.__getitem__, range(len(result)))
+        )
         batch, form = tabulate(rows)
         files.write(path, {"kind": "rows", "form": form}, batch.schema, [batch])
 

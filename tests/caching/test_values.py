@@ -1,0 +1,189 @@
+"""What goes into a cache comes back whole, or is refused by name."""
+
+import dataclasses
+import pickle
+import tempfile
+from collections import namedtuple
+from types import SimpleNamespace
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fastcollate import cached
+
+
+def through(result, directory):
+    cached(directory, lambda: result, "key")
+    return cached(directory, lambda: pytest.fail("built twice"), "key")
+
+
+def containers(children):
+    """From strategies of one kind of value each, to strategies of one kind of container each."""
+    keys = st.sampled_from([st.integers(-5, 5), st.sampled_from(["a", "b", ""])])
+    return st.one_of(
+        children.map(lambda item: st.none() | item),
+        children.map(lambda item: st.lists(item, max_size=3)),
+        children.map(lambda item: st.lists(item, max_size=3).map(tuple)),
+        st.builds(lambda key, item: st.dictionaries(key, item, max_size=3), keys, children),
+        st.builds(lambda a, b: st.fixed_dictionaries({"a": a, "b": b}), children, children),
+    )
+
+
+SCALARS = [
+    st.booleans(),
+    st.integers(-(2**63), 2**63 - 1),
+    st.floats(allow_nan=False),
+    st.text(max_size=3),
+    st.binary(max_size=3),
+]
+columns = st.recursive(st.sampled_from(SCALARS), containers, max_leaves=4).flatmap(
+    lambda cell: st.lists(cell, max_size=5)
+)
+
+
+@settings(max_examples=100, deadline=None, derandomize=True, database=None)
+@given(columns)
+def test_nested_values_come_back_equal(cells):
+    rows = [{"cell": cell, "n": n} for n, cell in enumerate(cells)]
+    with tempfile.TemporaryDirectory() as directory:
+        stored = through(rows, directory)
+        assert list(stored) == [stored[n] for n in range(len(stored))] == rows
+        assert stored[::-2] == rows[::-2]
+
+
+def test_question_answering_features_come_back_whole(tmp_path):
+    features = [
+        SimpleNamespace(
+            input_ids=[101, 7 + n, 102],
+            unique_id=10**12 + n,
+            token_is_max_context={1: True, 2: n == 0},
+            tokens=["[CLS]", "é", "[SEP]"],
+            token_to_orig_map={2: n, 1: 0},
+            offset_mapping=[None, (0, 1), None],
+            is_impossible=False,
+            qas_id=f"q{n}",
+            encoding=None,
+        )
+        for n in range(3)
+    ]
+    stored = through(features, tmp_path)
+    assert repr(list(stored)) == repr([vars(feature) for feature in features])
+    assert stored[-1].token_to_orig_map[2] == 2
+    assert list(pickle.loads(pickle.dumps(stored))) == list(stored)
+
+
+@dataclasses.dataclass(slots=True, frozen=True)
+class Slotted:
+    input_ids: list
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        [Slotted([7]), Slotted([8, 9])],
+        [namedtuple("Named", "input_ids")(ids) for ids in ([7], [8, 9])],
+        (SimpleNamespace(input_ids=ids) for ids in ([7], [8, 9])),
+        {"input_ids": [[7], [8, 9]]},
+        [{"input_ids": np.array([7], ">u2")}, {"input_ids": (np.int8(8), 9)}],
+    ],
+)
+def test_other_kinds_of_rows_come_back_as_dicts(result, tmp_path):
+    assert list(through(result, tmp_path)) == [{"input_ids": [7]}, {"input_ids": [8, 9]}]
+
+
+def test_bare_rows_stay_bare(tmp_path):
+    stored = through([[7], [], [8, 9]], tmp_path)
+    assert list(stored) == [[7], [], [8, 9]]
+    with pytest.raises(IndexError):
+        stored[3]
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint64", "float16", ">i4"])
+def test_arrays_keep_their_shape_and_type(dtype, tmp_path):
+    arrays = [
+        np.arange(12).astype(dtype).reshape(3, 4).T,
+        np.zeros((0, 2), dtype),
+        np.ones(2, dtype),
+    ]
+    stored = through([{"x": array} for array in [*arrays, None]], tmp_path)
+    assert stored[3].x is None
+    for row, array in zip(stored[:3], arrays, strict=True):
+        np.testing.assert_array_equal(row.x, array.astype(array.dtype.name), strict=True)
+
+
+def test_tensors_come_back_as_arrays(tmp_path):
+    torch = pytest.importorskip("torch")
+    stored = through(torch.utils.data.TensorDataset(torch.eye(2), torch.eye(2)), tmp_path)
+    assert np.array(list(stored)).tolist() == [[[1, 0], [1, 0]], [[0, 1], [0, 1]]]
+
+
+def test_whole_numbers_among_floats_keep_their_value(tmp_path):
+    assert list(through([{"y": 2}, {"y": 0.5}], tmp_path)) == [{"y": 2}, {"y": 0.5}]
+
+
+def endless():
+    cell = []
+    cell.append(cell)
+    return cell
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        ([None, object()], "row 1, field 'x' can't be stored: it holds a object"),
+        ([[1], [2, {3}]], "row 1, field 'x'.*a set"),
+        ([{"y": 1}, {"y": len}], "row 1, field 'x.y'"),
+        (["a", b"a"], "row 1, field 'x'.*bytes where earlier values are text"),
+        ([{1: 2}, {"1": 2}], "row 1, field 'x'.*text where earlier values are a number"),
+        ([1, 2**64], "row 1, field 'x'.*int64"),
+        ([0.5, 2**53 + 1], "row 1, field 'x'.*double"),
+        (["a", "\ud800"], "row 1, field 'x'"),
+        ([np.ones(1, complex)], "row 0, field 'x'.*complex"),
+        ([endless()], "row 0, field 'x'.*nests more than"),
+    ],
+)
+def test_a_field_that_cannot_be_stored_is_named(cells, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        cached(tmp_path, lambda: [{"x": cell} for cell in cells], 0)
+    assert {path.suffix for path in tmp_path.iterdir()} <= {".lock"}
+
+
+DATASET = datasets.Dataset.from_dict({"input_ids": [[7], [8, 9], [5]], "label": [0, 1, 0]})
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        (None, "returned a NoneType"),
+        ([{"a": 1}, {"a": 1, "b": 2}], "row 1, field 'b'"),
+        ({"a": [1], "b": [1, 2]}, "differ in their number of rows"),
+        ({"a": 1}, "not a value for each row"),
+        (datasets.DatasetDict(train=DATASET), "cache each by itself"),
+        (DATASET.with_transform(dict), "transform"),
+    ],
+)
+def test_a_result_that_cannot_be_stored_is_refused(result, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        cached(tmp_path, lambda: result, 0)
+
+
+def test_a_dataset_keeps_its_order_features_and_format(tmp_path):
+    labelled = DATASET.cast_column("label", datasets.ClassLabel(names=["no", "yes"]))
+    dataset = labelled.select([2, 1]).with_format("numpy", ["input_ids"])
+    stored = through(dataset, tmp_path)
+    assert (stored.features, stored.format) == (dataset.features, dataset.format)
+    assert stored.to_dict() == {"input_ids": [[5], [8, 9]], "label": [0, 1]}
+    assert pickle.loads(pickle.dumps(stored)).to_dict() == stored.to_dict()
+    assert len(through(DATASET.select([]), tmp_path / "empty")) == 0
+
+
+def test_a_table_comes_back_mapped_and_not_copied(tmp_path):
+    table = pa.table({"x": np.arange(100_000)}, metadata={"mine": "kept"})
+    before = pa.total_allocated_bytes()
+    stored = through(table, tmp_path)
+    assert pa.total_allocated_bytes() - before < 10_000
+    assert stored.equals(table, check_metadata=True)
