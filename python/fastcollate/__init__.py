@@ -20,6 +20,7 @@ from fastcollate.collators.token_classification import DataCollatorForTokenClass
 from fastcollate.collators.whole_words import DataCollatorForWholeWordMask
 from fastcollate.gathering import gather
 from fastcollate.leaks.check import PackingReport, check_packing
+from fastcollate.loader.loader import Loader
 from fastcollate.packing import PackingPlan, pack_dataset, plan_packing
 from fastcollate.padding import pad, pad_batch
 from fastcollate.trainer import attach
@@ -38,6 +39,7 @@ __all__ = [
     "DataCollatorWithFlattening",
     "DataCollatorWithPadding",
     "DefaultDataCollator",
+    "Loader",
     "PackingPlan",
     "PackingReport",
     "attach",

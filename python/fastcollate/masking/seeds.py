@@ -14,6 +14,7 @@ import operator
 import os
 import sys
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.sharedctypes import RawArray
@@ -48,6 +49,30 @@ class _Position:
     epoch_key: tuple[int, int]
     # One element: the number of the next batch.
     counter: Any
+
+
+@dataclass
+class Turn:
+    """The place in a `Loader`'s run of the batch being collated, which then names its numbers.
+
+    They so depend on nothing that was collated before, and a resumed run needs no count of it.
+    """
+
+    seed: int
+    epoch: int
+    batch: int
+    # A collator may draw more than once for a batch.
+    draws: int = 0
+
+    def draw(self, seed: int | None, per_example: bool) -> Draws:
+        if seed is not None and per_example:
+            return (*_key(seed, self.epoch), None)
+        self.draws += 1
+        own = () if seed is None else (seed,)
+        return (*_key(*own, self.seed, self.epoch, self.batch), self.draws - 1)
+
+
+current_turn: ContextVar[Turn | None] = ContextVar("current_turn", default=None)
 
 
 def _key(*parts: int) -> tuple[int, int]:
@@ -104,9 +129,12 @@ class Stream:
         return int(os.environ.get("RANK") or 0)
 
     def spend(self, framework: str, per_example: bool, kernel: Callable[[Draws], None]) -> None:
+        if self._seed is None and per_example:
+            raise ValueError("per_example=True needs a seed")
+        if turn := current_turn.get():
+            kernel(turn.draw(self._seed, per_example))
+            return
         if self._seed is None:
-            if per_example:
-                raise ValueError("per_example=True needs a seed")
             kernel((_global_draw(framework), 0, 0))
             return
         position = self._locate(self._seed)

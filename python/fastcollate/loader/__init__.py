@@ -1,0 +1,1 @@
+"""From a dataset to batches on a device: grouping, sharding and resuming."""

@@ -1,0 +1,77 @@
+"""Copies batches to a torch device. On CUDA the copy runs beside the current step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastcollate.batch import Batch
+
+
+class Mover:
+    def __init__(self, device: Any) -> None:
+        try:
+            self._device = torch.device(device)
+        except (RuntimeError, TypeError) as error:
+            raise ValueError(f"device is {device!r}, which torch does not know: {error}") from error
+        self.overlaps: bool = self._device.type == "cuda"
+        if self.overlaps:
+            if (self._device.index or 0) >= (found := torch.cuda.device_count()):
+                raise ValueError(
+                    f"device is {device!r}, but torch sees {found} CUDA devices; pass another"
+                )
+            if self._device.index is None:
+                self._device = torch.device("cuda", torch.cuda.current_device())
+            self._stream = torch.cuda.Stream(self._device)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._device,)
+
+    def start(self, batch: Any) -> tuple[Any, Any]:
+        """The batch on the device, and the event that marks the end of its copy."""
+        if any(isinstance(leaf, np.ndarray) for leaf in _leaves(batch)):
+            raise ValueError(
+                "device moves torch tensors, but the collator made NumPy arrays; give it "
+                "return_tensors='pt'"
+            )
+        if not self.overlaps:
+            return self._move(batch), None
+        if any(getattr(leaf, "is_cuda", False) for leaf in _leaves(batch)):
+            # The collator's own kernels are on the current stream, so the copy must follow there.
+            return self._move(batch), None
+        with torch.cuda.stream(self._stream):
+            return self._move(batch), self._stream.record_event()
+
+    def finish(self, batch: Any, copied: Any) -> Any:
+        """Makes the current stream, not the host, wait for the copy."""
+        if copied is not None:
+            stream = torch.cuda.current_stream(self._device)
+            stream.wait_event(copied)
+            for leaf in _leaves(batch):
+                # Or the allocator could give the memory to the next copy while a step reads it.
+                if getattr(leaf, "is_cuda", False):
+                    leaf.record_stream(stream)
+        return batch
+
+    def _move(self, batch: Any) -> Any:
+        if isinstance(batch, Batch):
+            return batch.to(self._device, non_blocking=self.overlaps)
+        if isinstance(batch, MutableMapping):
+            batch.update(self._move(Batch(batch)))
+            return batch
+        if isinstance(batch, tuple) and hasattr(batch, "_fields"):
+            return type(batch)(*map(self._move, batch))
+        return self._move(Batch(whole=batch))["whole"]
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _leaves(item)
+    elif hasattr(value, "to") and not isinstance(value, torch.Tensor):
+        yield from _leaves(getattr(value, "__dict__", {}))
+    else:
+        yield value

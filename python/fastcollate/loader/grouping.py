@@ -1,0 +1,108 @@
+"""Which rows share a batch in an epoch, before the batches are dealt to ranks."""
+
+from __future__ import annotations
+
+import zlib
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastcollate.loader.settings import Settings
+from fastcollate.loader.shuffling import permutation
+from fastcollate.packing import plan_packing
+
+Numbers = NDArray[np.int64]
+
+_ROWS, _GROUPS = 0, 1
+# Sizes that agree in this many leading bits, which is to within 3 to 6%, count as one.
+_BITS = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Groups:
+    """Group `i` holds `rows[offsets[i]:offsets[i + 1]]`."""
+
+    rows: Numbers
+    offsets: Numbers
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, number: int) -> Numbers:
+        return self.rows[self.offsets[number] : self.offsets[number + 1]]
+
+    @cached_property
+    def checksum(self) -> int:
+        rows, offsets = (np.ascontiguousarray(part, "<i8") for part in (self.rows, self.offsets))
+        return zlib.crc32(offsets.data, zlib.crc32(rows.data))
+
+    def reordered(self, order: Numbers) -> Groups:
+        sizes = np.diff(self.offsets)[order]
+        offsets = np.concatenate([[0], np.cumsum(sizes)])
+        sources = np.repeat(self.offsets[order] - offsets[:-1], sizes)
+        sources += np.arange(len(sources))
+        return Groups(self.rows[sources], offsets)
+
+
+def group(count: int, sizes: Numbers | None, settings: Settings, epoch: int) -> Groups:
+    """`sizes` has each row's length for `pack`, and its padded width for `max_tokens`.
+
+    The number of batches depends on the sizes alone, so it is the same in every epoch.
+    """
+
+    def order(size: int, purpose: int) -> Numbers:
+        if settings.shuffle:
+            return permutation(size, settings.seed, epoch, purpose)
+        return np.arange(size, dtype=np.int64)
+
+    rows, batch_size = order(count, _ROWS), settings.batch_size or count or 1
+    if sizes is None or count == 0:
+        return Groups(rows, _cuts(count, batch_size, settings.drop_last))
+    if settings.max_tokens is not None:
+        batches = _within_budget(rows, sizes, settings.max_tokens, batch_size)
+        return batches.reordered(order(len(batches), _GROUPS))
+    assert settings.pack is not None
+    plan = plan_packing(sizes[rows], settings.pack)
+    packs = Groups(rows[plan.indices], plan.offsets).reordered(order(len(plan), _GROUPS))
+    cuts = _cuts(len(packs), settings.batch_size or 1, settings.drop_last)
+    return Groups(packs.rows, packs.offsets[cuts])
+
+
+def _cuts(count: int, size: int, drop_last: bool) -> Numbers:
+    cuts = np.arange(count // size + 1, dtype=np.int64) * size
+    return cuts if drop_last or cuts[-1] == count else np.append(cuts, count)
+
+
+def _within_budget(rows: Numbers, widths: Numbers, budget: int, most_rows: int) -> Groups:
+    """Sorts the rows into classes of similar width, widest first, and fills batches in that order.
+
+    Within a class the rows keep their random order. An exact sort would leave a row the same
+    neighbours in every epoch, unless many rows had just its length.
+    """
+    counts = np.bincount(widths)
+    present = np.flatnonzero(counts)[::-1]
+    fitting = np.minimum(budget // np.maximum(present, 1), most_rows)
+    # A class is of one rough width or, where batches are small, of one exact count of rows too.
+    marks = np.stack([_rough(present), np.minimum(fitting, 2**_BITS)])
+    is_first = np.concatenate([[True], np.diff(marks).any(axis=0)])
+    firsts = np.flatnonzero(is_first)
+    # There are at most a few hundred classes, and NumPy's stable sort of 16 bits is a radix sort.
+    class_of = np.zeros(len(counts), np.uint16)
+    class_of[present] = np.cumsum(is_first) - 1
+    rows = rows[np.argsort(class_of[widths][rows], kind="stable")]
+
+    ends = np.cumsum(np.add.reduceat(counts[present], firsts))
+    starts, start = [], 0
+    for end, size in zip(ends.tolist(), fitting[firsts].tolist(), strict=True):
+        # A class's last batch fills up with the narrower rows that follow.
+        starts.append(np.arange(start, end, size, dtype=np.int64))
+        start += len(starts[-1]) * size
+    return Groups(rows, np.concatenate([*starts, [len(rows)]]))
+
+
+def _rough(sizes: Numbers) -> Numbers:
+    dropped = np.maximum(np.frexp(sizes)[1] - _BITS, 0)
+    rough: Numbers = sizes >> dropped << dropped
+    return rough

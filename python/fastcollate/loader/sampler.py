@@ -1,0 +1,145 @@
+"""One rank's batches as row numbers, and how far through them it is."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from fastcollate.loader import state as stored
+from fastcollate.loader.grouping import Groups, Numbers, group
+from fastcollate.loader.identity import identify
+from fastcollate.loader.settings import Settings, whole
+from fastcollate.loader.sharding import even_out
+from fastcollate.loader.sources import Source
+from fastcollate.loader.widths import main_column, sizes_of
+
+
+class Step(NamedTuple):
+    epoch: int
+    # Its place in this rank's epoch, and among the batches of all ranks.
+    number: int
+    batch: int
+    rows: Numbers
+
+
+@dataclasses.dataclass
+class Position:
+    """Replaced whenever it is set from outside, so that an older pass can no longer move it."""
+
+    epoch: int
+    # Where a pass begins: 0, unless the run was resumed.
+    start: int = 0
+    # The steps handed out.
+    step: int = 0
+    # A collator's state as of `step`, while the collator itself is a batch further on.
+    collator: Any = None
+
+
+class BatchSampler:
+    """Gives lists of row numbers, as torch's `DataLoader` expects of its `batch_sampler`."""
+
+    def __init__(self, source: Source, collator: Any, settings: Settings, rank: int) -> None:
+        self._source, self._collator = source, collator
+        self._settings, self._rank = settings, rank
+        self._sizes = sizes_of(source, collator, settings)
+        self._planned: tuple[int, Groups] | None = None
+        self._position = Position(0)
+        self._steps = len(self._plan(0)) // settings.world_size
+
+    def __len__(self) -> int:
+        return self._steps
+
+    def __iter__(self) -> Iterator[list[int]]:
+        position = self._begin()
+        if position.start == 0:
+            self._announce(position.epoch)
+        for step in self._remaining(position):
+            position.step = step.number + 1
+            yield step.rows.tolist()
+        self._finish(position)
+
+    def set_epoch(self, epoch: int) -> None:
+        """As `Loader.set_epoch`."""
+        epoch, position = whole("epoch", epoch, 0, bits=62), self._position
+        # A resumed loop announces the epoch that it is in the middle of.
+        if epoch == position.epoch and position.start and not self._is_spent(position):
+            position.step = position.start
+            return
+        self._announce(epoch)
+        self._position = Position(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """As `Loader.state_dict`."""
+        position = self._position
+        collator = self._collator_state() if position.collator is None else position.collator
+        order = self._plan(position.epoch).checksum
+        return stored.write(
+            position.epoch, position.step, self._described(), self._identity, order, collator
+        )
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """As `Loader.load_state_dict`."""
+        epoch, step = stored.position(state, self._described())
+        stored.check_data(state, self._identity)
+        stored.check_order(state, self._plan(epoch).checksum)
+        if (state["collator"] is None) == hasattr(self._collator, "load_state_dict"):
+            raise ValueError(
+                f"the state is for another kind of collator than {type(self._collator).__name__}; "
+                f"use the same, or start the epoch again with set_epoch({epoch})"
+            )
+        if state["collator"] is not None:
+            # First by itself, so that a refusal leaves the collator's epoch as it was.
+            self._collator.load_state_dict(state["collator"])
+        self._announce(epoch)
+        if state["collator"] is not None:
+            self._collator.load_state_dict(state["collator"])
+        self._position = Position(epoch, start=step, step=step)
+
+    def _plan(self, epoch: int) -> Groups:
+        planned, settings = self._planned, self._settings
+        if planned is None or (settings.shuffle and planned[0] != epoch):
+            planned = self._planned = None  # Frees the last epoch's plan first.
+            batches = group(self._source.count, self._sizes, settings, epoch)
+            planned = epoch, even_out(batches, settings.world_size, settings.drop_last)
+            self._planned = planned
+        return planned[1]
+
+    def _begin(self) -> Position:
+        self._source.check_unchanged()
+        if self._is_spent(self._position):
+            self._finish(self._position)
+        position = self._position
+        position.step, position.collator = position.start, None
+        return position
+
+    def _is_spent(self, position: Position) -> bool:
+        """A loop that takes exactly `len()` batches never lets its pass end."""
+        return position.start < position.step == self._steps
+
+    def _remaining(self, position: Position) -> Iterator[Step]:
+        batches = self._plan(position.epoch)
+        for number in range(position.start, self._steps):
+            batch = number * self._settings.world_size + self._rank
+            yield Step(position.epoch, number, batch, batches[batch])
+
+    def _finish(self, position: Position) -> None:
+        if position is self._position:
+            self._position = Position(position.epoch + 1)
+
+    def _announce(self, epoch: int) -> None:
+        if hasattr(self._collator, "set_epoch"):
+            self._collator.set_epoch(epoch)
+
+    def _collator_state(self) -> Any:
+        is_stateful = hasattr(self._collator, "load_state_dict")
+        return copy.deepcopy(self._collator.state_dict()) if is_stateful else None
+
+    def _described(self) -> dict[str, Any]:
+        return {"rows": self._source.count, **dataclasses.asdict(self._settings)}
+
+    @cached_property
+    def _identity(self) -> dict[str, Any]:
+        return identify(self._source, main_column(self._collator))

@@ -1,0 +1,70 @@
+"""A loader's arguments, checked."""
+
+from __future__ import annotations
+
+import numbers
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What decides the batches, besides the data. All ranks have the same."""
+
+    batch_size: int | None
+    max_tokens: int | None
+    pack: int | None
+    shuffle: bool
+    seed: int
+    world_size: int
+    drop_last: bool
+
+
+def whole(name: str, value: Any, least: int, bits: int = 63) -> int:
+    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not is_integer or not least <= int(value) < 2**bits:
+        raise ValueError(f"{name} must be an integer from {least} to 2**{bits} - 1, not {value!r}")
+    return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise ValueError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def limits(
+    batch_size: int | None, max_tokens: int | None, pack: int | None
+) -> tuple[int | None, int | None, int | None]:
+    if batch_size is None and max_tokens is None and pack is None:
+        raise ValueError("say how large a batch is: pass batch_size, max_tokens or pack")
+    if max_tokens is not None and pack is not None:
+        raise ValueError(
+            "max_tokens pads rows and pack joins them, so pass one; for several packs in a batch, "
+            "pass pack and batch_size"
+        )
+    return (
+        None if batch_size is None else whole("batch_size", batch_size, 1),
+        None if max_tokens is None else whole("max_tokens", max_tokens, 1),
+        None if pack is None else whole("pack", pack, 1, bits=31),
+    )
+
+
+def place(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """The rank and the world size, with torch.distributed's for those not given."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        world_size = distributed.get_world_size() if world_size is None else world_size
+        if rank is None and world_size != 1:
+            rank = distributed.get_rank()
+    size = 1 if world_size is None else whole("world_size", world_size, 1, bits=31)
+    if rank is None and size > 1:
+        raise ValueError(
+            f"world_size is {size}, but the rank is unknown; pass rank, or call "
+            "torch.distributed.init_process_group first"
+        )
+    number = 0 if rank is None else whole("rank", rank, 0, bits=31)
+    if number >= size:
+        raise ValueError(f"rank is {number}, but world_size is {size}; ranks count from 0")
+    return number, size

@@ -1,0 +1,73 @@
+"""The stored form of a loader's position."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+from fastcollate.loader.settings import whole
+
+VERSION = 1
+
+
+def write(
+    epoch: int, step: int, settings: dict[str, Any], data: dict[str, Any], order: int, collator: Any
+) -> dict[str, Any]:
+    state = {"version": VERSION, "epoch": epoch, "step": step, "settings": settings}
+    return state | {"data": dict(data), "order": _seal(order, step), "collator": collator}
+
+
+def _seal(order: int, step: int) -> int:
+    """Covers the step too, so that one changed on disk does not pass for a position."""
+    return zlib.crc32(json.dumps([order, step]).encode())
+
+
+def position(state: Any, settings: dict[str, Any]) -> tuple[int, int]:
+    """The epoch and the step of a state that is complete, and is for these settings."""
+    version = state.get("version") if isinstance(state, Mapping) else None
+    if version != VERSION:
+        raise ValueError(
+            f"expected a Loader's state_dict() of version {VERSION}, found version {version!r} in "
+            f"a {type(state).__name__}; a later version needs a later fastcollate"
+        )
+    try:
+        epoch, step = whole("epoch", state["epoch"], 0), whole("step", state["step"], 0)
+        saved = {name: state["settings"][name] for name in settings}
+        if missing := {"data", "order", "collator"} - state.keys():
+            raise KeyError(min(missing))
+        if state["data"] is not None and set(state["data"].keys()) != {"sample", "lengths"}:
+            raise KeyError("data")
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"the Loader's state is damaged ({error!r}); use an earlier checkpoint"
+        ) from error
+    if changed := [name for name in settings if saved[name] != settings[name]]:
+        before, now = (
+            ", ".join(f"{name}={values[name]!r}" for name in changed)
+            for values in (saved, settings)
+        )
+        raise ValueError(
+            f"the state is for {before}, but this Loader has {now}; make them the same, or start "
+            f"the epoch again with set_epoch({epoch})"
+        )
+    return epoch, step
+
+
+def check_data(state: Mapping[str, Any], data: dict[str, Any]) -> None:
+    for name, saved in (state["data"] or {}).items():
+        if None not in (saved, data[name]) and saved != data[name]:
+            raise ValueError(
+                "the state is for other data, or for the same rows in another order; if your rows "
+                "are meant to vary, set state['data'] = None"
+            )
+
+
+def check_order(state: Mapping[str, Any], order: int) -> None:
+    if state["order"] != _seal(order, state["step"]):
+        raise ValueError(
+            "the state does not match this Loader's batches: it is damaged, or the rows' lengths "
+            "or the collator's padding differ; restore them, or start the epoch again with "
+            f"set_epoch({state['epoch']})"
+        )
