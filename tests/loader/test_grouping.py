@@ -41,7 +41,7 @@ def test_batches_by_count_keep_the_order_and_the_last_rows():
 
 def test_a_seed_gives_the_same_order_in_every_release():
     loader = Loader(range(8), list, batch_size=8, shuffle=True, seed=5)
-    assert list(loader) + list(loader) == ORDER
+    assert list(loader) + list(loader) == [[3, 4, 2, 6, 5, 0, 1, 7], [1, 7, 5, 6, 2, 3, 0, 4]]
 
 
 def test_a_shuffle_is_uniform():

@@ -148,8 +148,27 @@ def test_any_ranks_state_resumes_every_rank():
 
 def test_a_state_of_version_1_still_loads():
     loader = Loader(ROWS[:8], PADDER, max_tokens=90, shuffle=True, seed=1)
-    loader.load_state_dict(STATE)
-    assert [batch.row.tolist() for batch in loader] == REST
+    loader.load_state_dict(
+        {
+            "version": 1,
+            "epoch": 2,
+            "step": 1,
+            "settings": {
+                "rows": 8,
+                "batch_size": None,
+                "max_tokens": 90,
+                "pack": None,
+                "shuffle": True,
+                "seed": 1,
+                "world_size": 1,
+                "drop_last": False,
+            },
+            "data": {"sample": "f4ec84457c333163", "lengths": 1484384546},
+            "order": 2874329024,
+            "collator": None,
+        }
+    )
+    assert [batch.row.tolist() for batch in loader] == [[0], [2, 5], [1, 4, 7]]
 
 
 def stopped(rows=ROWS, collator=PADDER, **options):
