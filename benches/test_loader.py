@@ -13,10 +13,10 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import transformers
-import workloads
 from torch.utils.data import DataLoader
 
 import fastcollate
+import workloads
 
 THEIRS = "DataLoader, transformers"
 STATUS = Path("/proc/self/status")
@@ -61,7 +61,7 @@ def private_bytes():
 
 
 def start_up(path, limit):
-    """Seconds from a dataset to its first batch, and the peak of bytes, sampled every millisecond."""
+    """Seconds from a dataset to its first batch, and peak bytes, sampled each millisecond."""
     data = datasets.Dataset.from_file(path)
     collator = fastcollate.DataCollatorWithPadding(workloads.tokenizer())
     if "pack" in limit:

@@ -63,7 +63,7 @@ def test_keras_trains_on_it_for_several_epochs():
     model = tf.keras.Sequential([tf.keras.layers.Dense(1, kernel_initializer="zeros")])
     model.compile(tf.keras.optimizers.SGD(0.1), "mse")
     pairs = dataset.map(lambda batch: (batch["x"], batch["labels"]))
-    losses = model.fit(pairs, epochs=3, verbose=0).history["loss"]
+    losses = model.fit(pairs, epochs=3, verbose=0, shuffle=False).history["loss"]
     assert losses[2] < losses[0]
     assert int(model.optimizer.iterations.numpy()) == 9
 

@@ -63,23 +63,12 @@ def test_a_dataloader_gets_the_same_batches_in_every_epoch(workers):
 
 
 def test_two_ranks_that_stop_and_resume_end_with_the_same_weights(tmp_path):
-    def launch(*phases):
-        script = Path(__file__).with_name("ddp_run.py")
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
-        environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
-        commands = ([sys.executable, script, tmp_path, str(rank), *phases] for rank in (0, 1))
-        ranks = [subprocess.Popen(command, env=environment) for command in commands]
-        try:
-            assert [rank.wait(timeout=240) for rank in ranks] == [0, 0]
-        finally:
-            for rank in ranks:
-                rank.kill()
-
     def result(phase, rank):
         return json.loads((tmp_path / f"{phase}-{rank}.json").read_text())
 
-    launch("unbroken", "stopped")
-    launch("resumed")
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    command = [sys.executable, Path(__file__).with_name("ddp_run.py"), tmp_path]
+    subprocess.run(command, env=os.environ | loopback | {"OMP_NUM_THREADS": "1"}, check=True)
     for rank in (0, 1):
         unbroken, stopped, resumed = (result(p, rank) for p in ("unbroken", "stopped", "resumed"))
         assert resumed["weights"] == unbroken["weights"] != stopped["weights"]
