@@ -10,7 +10,7 @@ import datasets
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from fastcollate import cached
@@ -45,7 +45,6 @@ columns = st.recursive(st.sampled_from(SCALARS), containers, max_leaves=4).flatm
 )
 
 
-@settings(max_examples=100, deadline=None, derandomize=True, database=None)
 @given(columns)
 def test_nested_values_come_back_equal(cells):
     rows = [{"cell": cell, "n": n} for n, cell in enumerate(cells)]
@@ -93,6 +92,16 @@ class Slotted:
 )
 def test_other_kinds_of_rows_come_back_as_dicts(result, tmp_path):
     assert list(through(result, tmp_path)) == [{"input_ids": [7]}, {"input_ids": [8, 9]}]
+
+
+def test_a_generator_may_reuse_its_buffer(tmp_path):
+    def rows():
+        row = {"input_ids": []}
+        for token in (7, 8):
+            row["input_ids"].append(token)
+            yield row
+
+    assert list(through(rows(), tmp_path)) == [{"input_ids": [7]}, {"input_ids": [7, 8]}]
 
 
 def test_bare_rows_stay_bare(tmp_path):

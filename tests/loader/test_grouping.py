@@ -15,7 +15,6 @@ TOKENIZER = SimpleNamespace(pad_token_id=0)
 PADDER = fc.DataCollatorWithPadding(TOKENIZER, return_tensors="np")
 FLATTENER = fc.DataCollatorWithFlattening("np")
 
-quick = settings(max_examples=150, deadline=None, derandomize=True, database=None)
 some_lengths = st.lists(st.integers(1, 40), max_size=60)
 
 
@@ -66,7 +65,7 @@ def test_no_rows_make_no_batches(limit):
     assert (len(loader), list(loader)) == (0, [])
 
 
-@quick
+@settings(max_examples=200)
 @given(
     lengths=some_lengths,
     budget=st.integers(48, 200),
@@ -149,7 +148,7 @@ def test_pack_refuses_a_collator_that_keeps_rows_apart(collator):
         list(Loader(rows_of([2, 2]), collator, pack=8))
 
 
-@quick
+@settings(max_examples=200)
 @given(
     lengths=some_lengths,
     world_size=st.integers(1, 7),

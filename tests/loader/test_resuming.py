@@ -5,7 +5,6 @@ from itertools import islice
 from types import SimpleNamespace
 
 import pytest
-from transformers import AutoTokenizer
 
 import fastcollate as fc
 from fastcollate import Loader
@@ -14,11 +13,10 @@ ROWS = [{"input_ids": list(range(2000, 2020 + n * 7 % 23)), "row": n} for n in r
 PADDER = fc.DataCollatorWithPadding(SimpleNamespace(pad_token_id=0), return_tensors="np")
 
 
-@pytest.fixture(scope="module")
-def masker():
-    tokenizer = AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
+@pytest.fixture
+def masker(bert):
     return lambda **options: fc.DataCollatorForLanguageModeling(
-        tokenizer, mlm_probability=0.5, return_tensors="np", **options
+        bert, mlm_probability=0.5, return_tensors="np", **options
     )
 
 

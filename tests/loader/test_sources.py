@@ -120,9 +120,10 @@ def test_rows_added_later_are_not_skipped_silently():
         list(loader)
 
 
-def test_a_collators_error_says_which_rows_it_had():
-    rows = [*ROWS[:5], ROWS[5] | {"label": None}]
-    with pytest.raises(ValueError, match=r"(?s)row 2, column 'label'.*\[3, 4, 5\]"):
+@pytest.mark.parametrize("container", [list, pa.Table.from_pylist])
+def test_a_collators_error_names_the_row_of_the_data(container):
+    rows = container([*ROWS[:5], ROWS[5] | {"label": None}])
+    with pytest.raises(ValueError, match=r"^row 2, column 'label'[^(]*\(row 5 of the dataset\)$"):
         list(Loader(rows, PADDER, batch_size=3))
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import make_dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,6 +23,12 @@ def test_tensors_go_to_the_device_and_strings_stay():
     batches = list(Loader(ROWS, PADDER, batch_size=20, device="meta"))
     assert [batch.input_ids.device.type for batch in batches] == ["meta", "meta"]
     assert batches[1].id == [row["id"] for row in ROWS[20:]]
+
+
+def test_the_datas_own_rows_stay_where_they_are():
+    rows = [{"x": torch.ones(1)}, fc.Batch(x=torch.ones(1))]
+    batches = list(Loader(rows, lambda rows: rows[0], batch_size=1, device="meta"))
+    assert [one["x"].device.type for one in rows + batches] == ["cpu", "cpu", "meta", "meta"]
 
 
 @pytest.mark.parametrize(
@@ -44,6 +51,7 @@ def test_batches_of_other_collators_are_moved_too(wrap, unwrap):
         (PADDER, "gpu", "torch does not know"),
         (PADDER, "cuda:99", "CUDA devices"),
         (lambda rows: PADDER(rows, "np"), "cpu", "NumPy arrays"),
+        (lambda rows: make_dataclass("Own", ["ids"])(torch.ones(1)), "meta", "Own can't be moved"),
     ],
 )
 def test_a_device_that_cannot_be_used_is_refused(collator, device, message):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -31,7 +32,12 @@ class Row(dict[str, Any]):
 
 def tabulate(result: Any) -> tuple[Any, encoding.Form]:
     """A record batch with a column for each field, or the one column `row` for bare rows."""
-    rows = _transposed(result) if isinstance(result, Mapping) else list(map(_fields, result))
+    if isinstance(result, Mapping):
+        rows = _transposed(result)
+    elif isinstance(result, Iterator):
+        rows = [_snapshot(_fields(row)) for row in result]
+    else:
+        rows = list(map(_fields, result))
     if rows and isinstance(rows[0], dict):
         _check_fields(rows)
     array, form = encoding.encode(rows, lambda at: (at, ""))
@@ -53,8 +59,18 @@ def _transposed(columns: Mapping[str, Any]) -> list[Any]:
     return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
 
 
+def _snapshot(row: Any) -> Any:
+    """A generator may fill one buffer again and again."""
+    if isinstance(row, dict):
+        return {name: _copy(cell) for name, cell in row.items()}
+    return _copy(row)
+
+
+def _copy(cell: Any) -> Any:
+    return copy.copy(cell) if isinstance(cell, list | dict | np.ndarray) else cell
+
+
 def _fields(row: Any) -> Any:
-    """A copy, since a generator may hand out one object again and again."""
     if isinstance(row, Mapping):
         return dict(row)
     if isinstance(row, tuple) and hasattr(row, "_fields"):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping, MutableMapping
+from dataclasses import is_dataclass
 from typing import Any
 
 import numpy as np
@@ -57,21 +59,34 @@ class Mover:
         return batch
 
     def _move(self, batch: Any) -> Any:
+        moved = _moved(batch, self._device, self.overlaps)
+        for leaf in _leaves(moved):
+            if isinstance(leaf, torch.Tensor) and leaf.device.type != self._device.type:
+                raise ValueError(
+                    f"a tensor in the collator's {type(batch).__name__} can't be moved to "
+                    f"{self._device}; return dicts, lists and tuples, or objects with a `to` method"
+                )
+        return moved
+
+
+def _moved(batch: Any, device: Any, non_blocking: bool) -> Any:
+    if isinstance(batch, MutableMapping):
+        # A copy, since a collator may hand back one of the data's own rows.
+        moved = copy.copy(batch)
         if isinstance(batch, Batch):
-            return batch.to(self._device, non_blocking=self.overlaps)
-        if isinstance(batch, MutableMapping):
-            batch.update(self._move(Batch(batch)))
-            return batch
-        if isinstance(batch, tuple) and hasattr(batch, "_fields"):
-            return type(batch)(*map(self._move, batch))
-        return self._move(Batch(whole=batch))["whole"]
+            vars(moved).update(batch._attributes() or {})
+        moved.update(Batch(batch).to(device, non_blocking=non_blocking))
+        return moved
+    if isinstance(batch, tuple) and hasattr(batch, "_fields"):
+        return type(batch)(*(_moved(part, device, non_blocking) for part in batch))
+    return Batch(whole=batch).to(device, non_blocking=non_blocking)["whole"]
 
 
 def _leaves(value: Any) -> Iterator[Any]:
     if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _leaves(item)
-    elif hasattr(value, "to") and not isinstance(value, torch.Tensor):
+    elif not isinstance(value, torch.Tensor) and (hasattr(value, "to") or is_dataclass(value)):
         yield from _leaves(getattr(value, "__dict__", {}))
     else:
         yield value

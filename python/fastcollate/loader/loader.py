@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import is_dataclass
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from fastcollate.collators.objective import RandomCollator
 from fastcollate.loader.sampler import BatchSampler, Position, Step
@@ -197,12 +196,8 @@ class Loader:
         try:
             batch = collate(rows)
         except ValueError as error:
-            if type(error) is not ValueError:
-                raise
-            numbers = np.array2string(step.rows, separator=", ", max_line_width=10**6)
-            raise ValueError(
-                f"{error}\nThe batch's rows are these of the data: {numbers}"
-            ) from error
+            _locate(error, step)
+            raise
         finally:
             current_turn.reset(token)
         if self._settings.max_tokens is not None or self._settings.pack is not None:
@@ -227,6 +222,13 @@ class Loader:
             if failure is not None:
                 raise failure
             current = following if mover.overlaps else next(started, None)
+
+
+def _locate(error: ValueError, step: Step) -> None:
+    """Adds which row of the data a row of the batch is, unless Arrow's rows have already."""
+    found = re.match(r"row (\d+),", message := str(error))
+    if found and int(found[1]) < len(step.rows) and not message.endswith("of the dataset)"):
+        error.args = (f"{message} (row {step.rows[int(found[1])]} of the dataset)",)
 
 
 def _mover(device: Any, collator: Any) -> Mover:

@@ -39,7 +39,10 @@ class Position:
 
 
 class BatchSampler:
-    """Gives lists of row numbers, as torch's `DataLoader` expects of its `batch_sampler`."""
+    """Gives lists of row numbers, as torch's `DataLoader` expects of its `batch_sampler`.
+
+    Users hold it too, so the methods that only `Loader` calls have an underscore.
+    """
 
     def __init__(self, source: Source, collator: Any, settings: Settings, rank: int) -> None:
         self._source, self._collator = source, collator
