@@ -19,6 +19,7 @@ PRINTS = {
     "gather_evaluation": "5 of 5 match",
     "jax_step": r"loss 0\.[01]",
     "tensorflow_keras": r"loss 0\.[0-4]",
+    "text_to_model": r"loss 6\.\d+ at the first step, [0-4]\.\d+ at the last",
     "torch_loader": r"loss 0\.\d+",
 }
 

@@ -134,6 +134,14 @@ def test_packs_are_full_and_differ_between_epochs():
     assert max(batch.input_ids.shape for batch in loader) == (1, 2048)
 
 
+def test_packs_fill_the_lines_of_a_dense_batch():
+    collator = fc.DataCollatorWithFlattening("np", capacity=64)
+    rows = rows_of(np.random.default_rng(0).integers(1, 60, 300).tolist())
+    loader = Loader(rows, collator, pack=64, batch_size=4, shuffle=True, drop_last=True)
+    assert {batch.input_ids.shape for batch in loader} == {(4, 64)}
+    assert max(batch.input_ids.size for batch in Loader(rows, collator, max_tokens=256)) == 256
+
+
 def test_with_pack_batch_size_counts_packs():
     loader = Loader(rows_of([5, 3, 4, 4, 6]), FLATTENER, pack=8, batch_size=2)
     assert sorted(batch.input_ids.size for batch in loader) in ([6, 16], [8, 14])
