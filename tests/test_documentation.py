@@ -20,6 +20,7 @@ PRINTS = {
     "jax_step": r"loss 0\.[01]",
     "packing": r"(?s)see each other.*step  0: shape \(4, ",
     "tensorflow_keras": r"loss 0\.[0-4]",
+    "text_to_model": r"loss 6\.\d+ at the first step, [0-4]\.\d+ at the last",
     "torch_loader": r"loss 0\.\d+",
 }
 

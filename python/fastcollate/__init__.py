@@ -4,6 +4,8 @@ from fastcollate import trl
 from fastcollate._native import __version__ as __version__
 from fastcollate.arrow import zero_copy
 from fastcollate.batch import Batch
+from fastcollate.caching.cache import cached
+from fastcollate.caching.fingerprints import fingerprint
 from fastcollate.collators.base import DataCollatorMixin
 from fastcollate.collators.default import DefaultDataCollator, default_data_collator
 from fastcollate.collators.flattening import DataCollatorWithFlattening
@@ -18,6 +20,7 @@ from fastcollate.collators.token_classification import DataCollatorForTokenClass
 from fastcollate.collators.whole_words import DataCollatorForWholeWordMask
 from fastcollate.gathering import gather
 from fastcollate.leaks.check import PackingReport, check_packing
+from fastcollate.loader.loader import Loader
 from fastcollate.packing import PackingPlan, pack_dataset, plan_packing
 from fastcollate.padding import pad, pad_batch
 from fastcollate.trainer import attach
@@ -36,11 +39,14 @@ __all__ = [
     "DataCollatorWithFlattening",
     "DataCollatorWithPadding",
     "DefaultDataCollator",
+    "Loader",
     "PackingPlan",
     "PackingReport",
     "attach",
+    "cached",
     "check_packing",
     "default_data_collator",
+    "fingerprint",
     "gather",
     "pack_dataset",
     "pad",
