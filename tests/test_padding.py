@@ -12,6 +12,7 @@ def test_rows_are_padded_on_either_side_to_a_multiple():
 
 def test_trailing_dimensions_are_kept():
     assert pad([np.ones((2, 3)), [], np.ones((1, 3))]).shape == (3, 2, 3)
+    assert pad([np.ones((1, 3))] * 2).shape == (2, 1, 3)
     with pytest.raises(ValueError, match=r"row 1.*only the first axis"):
         pad([np.ones((2, 3)), np.ones((2, 4))])
 

@@ -15,9 +15,6 @@ from fastcollate.collators import own_pad
 from fastcollate.collators.layout import Layout, PadValues, Warn, count, is_left, layout_of
 from fastcollate.collators.padder import pad_rows
 
-# All that `tokenizer.pad` pads, besides the ids.
-_STANDARD = ("attention_mask", "token_type_ids", "special_tokens_mask")
-
 
 def pad(
     rows: Any,
@@ -30,7 +27,8 @@ def pad(
     """One array from rows of different lengths, padded along their first axis.
 
     Arrays keep their dtype, widened if it can't hold `pad_value`. An explicit `dtype` is never
-    widened: a value that doesn't fit it is an error.
+    widened: a value that doesn't fit it is an error. If every row is integers of shape (1, n),
+    they are taken for a tokenizer's tensors and lose that first axis.
 
     >>> pad([[1, 2, 3], [4]], -100, side="left").tolist()
     [[1, 2, 3], [-100, -100, 4]]
@@ -115,7 +113,7 @@ def pad_as_given(tokenizer: Any, rows: Any, layout: Layout, warn: Warn, **option
     rows = list(rows) if isinstance(rows, list) else rows
     given = _native.columns(rows, layout.fields, layout.main)
     if own_pad.is_overridden(tokenizer):
-        return Batch(own_pad.call(tokenizer, given, layout, None, **options))
+        return Batch(own_pad.call_as_given(tokenizer, given, layout, **options))
     first = given.get(layout.main, [None])[0]
     if not isinstance(first, list | tuple):
         package = type(first).__module__.partition(".")[0]
@@ -127,7 +125,7 @@ def pad_as_given(tokenizer: Any, rows: Any, layout: Layout, warn: Warn, **option
             given.setdefault("attention_mask", [[1] * len(ids) for ids in given[layout.main]])
         return Batch(given)
     # Lists may stay ragged, and callers go on to pad their other columns themselves.
-    names = {layout.main, *_STANDARD, *(layout.pad_values or ())}
+    names = {layout.main, *own_pad.STANDARD, *(layout.pad_values or ())}
     chosen = {name: cells for name, cells in given.items() if name in names or layout.cut}
     for name, column in pad_rows(tokenizer, chosen, layout, "np", warn).columns.items():
         given[name] = column if isinstance(column, list) else column.tolist()

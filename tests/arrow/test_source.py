@@ -117,13 +117,13 @@ def stored(tmp_path_factory):
 
 @pytest.mark.parametrize("form", [None, "numpy", *["torch"] * HAS_TORCH])
 def test_zero_copy_gives_the_ordinary_batches_without_making_rows(stored, form, framework):
-    data = stored if form is None else stored.remove_columns(["word_ids", "meta"]).with_format(form)
+    data = stored if form is None else stored.remove_columns("meta").with_format(form)
     direct, numbers = fc.zero_copy(data), [5, 0, 23, 5, 17]
     assert isinstance(direct, datasets.Dataset)
     for collator in collators():
         fetched = direct.__getitems__(numbers)
         assert_same(collator(fetched, framework), collator(data.__getitems__(numbers), framework))
-        assert list.__len__(fetched) == 0
+        assert fetched.in_place() is not None
 
 
 def test_other_collators_get_ordinary_rows(stored, bert):
@@ -149,7 +149,7 @@ def test_other_collators_get_ordinary_rows(stored, bert):
     ]
     for use in uses:
         assert list(use(fetch())) == list(use(expected))
-    assert expected == fetch()
+    assert expected == fetch() == pa.array(fetch()).to_pylist()
 
 
 def test_rows_that_were_edited_are_collated_as_edited(stored):

@@ -295,3 +295,12 @@ def test_fields_come_in_transformers_order_and_only_ours_are_keyword_only(name):
     ours = fields(getattr(fastcollate, name))
     assert [(field.name, field.default) for field in ours[: len(theirs)]] == theirs
     assert [field.kw_only for field in ours] == [n >= len(theirs) for n in range(len(ours))]
+
+
+@needs_torch
+def test_labels_that_are_tensors_of_one_element(bert):
+    import torch
+
+    for contain in (list, torch.tensor):
+        rows = [{"input_ids": contain([5] * n), "label": torch.tensor([n / 2])} for n in (2, 3)]
+        compare("DataCollatorWithPadding", rows, bert)

@@ -144,3 +144,9 @@ def test_a_missing_framework_is_named(name, module):
         f"fastcollate.DefaultDataCollator({name!r})([{{'x': 1}}])"
     )
     assert f"pip install {module}" in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("name", ["labels", "attention_mask"])
+def test_none_among_labels_or_a_mask_is_an_error_even_in_first_place(bert, name):
+    with pytest.raises(ValueError, match=f"row 0, column '{name}': item 0: .*found None"):
+        fc.DataCollatorWithPadding(bert)([{"input_ids": [5, 6], name: [None, 1]}], "np")

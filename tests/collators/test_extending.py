@@ -185,3 +185,83 @@ def test_an_override_of_whole_word_masking_is_told_the_chosen_words(bert):
         "input_ids": [[101, 103, 102]],
         "labels": [[-100, 2001, -100]],
     }
+
+
+def test_an_override_that_only_calls_super_changes_no_mask(bert):
+    class Same(fc.DataCollatorForLanguageModeling):
+        def numpy_mask_tokens(self, inputs, special_tokens_mask=None, offset_mapping=None):
+            return super().numpy_mask_tokens(inputs, special_tokens_mask, offset_mapping)
+
+    rows = [
+        {"input_ids": range(2000, 2000 + n), "word_ids": [at // 4 for at in range(n)]}
+        for n in (40, 60)
+    ]
+    batches = (
+        kind(bert, True, True, 0.3, 1, 0, seed=0, per_example=True)(rows, "np")
+        for kind in (Same, fc.DataCollatorForLanguageModeling)
+    )
+    assert_same(*batches)
+
+
+def test_a_subclass_with_its_own_init_and_helpers_works(bert):
+    class Own(fc.DataCollatorForPermutationLanguageModeling):
+        def __init__(self, tokenizer):
+            self.tokenizer = tokenizer
+
+    assert Own(bert)(ROWS, "np")["perm_mask"].shape == (2, 2, 2)
+
+
+@pytest.fixture(scope="module")
+def wrapped_bert():
+    """Pads as BERT's does, but through a `_pad` of its own."""
+    tokenizer = load("bert")
+    stock = tokenizer._pad
+    tokenizer._pad = lambda *args, **kwargs: stock(*args, **kwargs)
+    tokenizer.padding_side = "left"
+    return tokenizer
+
+
+@pytest.mark.parametrize("contain", [list, tuple, np.array, lambda cell: np.array([cell])])
+@pytest.mark.parametrize("count", [1, 2])
+def test_our_rules_hold_beside_a_tokenizers_own_pad(wrapped_bert, left_bert, contain, count):
+    rows = [
+        {
+            "input_ids": contain([2000] * n),
+            "labels": contain([-100] + [7] * (n - 1)),
+            "word_ids": contain([0] * n),
+            "words": ["a"] * n,
+        }
+        for n in (3, 2)[:count]
+    ]
+    for kind, options in [
+        (fc.DataCollatorWithPadding, {}),
+        (fc.DataCollatorForTokenClassification, {}),
+        (fc.DataCollatorForSeq2Seq, {}),
+        (fc.DataCollatorForLanguageModeling, {"mlm": False, "keep_labels": True}),
+        (fc.DataCollatorForLanguageModeling, {"seed": 0}),
+    ]:
+        ours, expected = (
+            kind(t, pad_to_multiple_of=4, **options) for t in (wrapped_bert, left_bert)
+        )
+        assert_same(ours(rows, "np"), expected(rows, "np"))
+    with pytest.raises(ValueError, match="row 0, column 'attention_mask'"):
+        fc.DataCollatorWithPadding(wrapped_bert)(
+            [{"input_ids": [5, 6], "attention_mask": [1]}], "np"
+        )
+
+
+def test_frames_with_their_own_mask_get_sequence_labels():
+    extractor = transformers.WhisperFeatureExtractor(feature_size=3)
+    rows = [
+        {
+            "input_features": np.ones((3, 5), np.float32),
+            "attention_mask": [1] * 5,
+            "labels": [1] * n,
+        }
+        for n in (1, 2)
+    ]
+    ours, theirs = (
+        library.DataCollatorForSeq2Seq(extractor, return_tensors="np")(rows)
+        for library in (fc, transformers)
+    )
+    assert_same(ours, theirs)

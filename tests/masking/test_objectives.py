@@ -143,7 +143,7 @@ def test_a_text_marker_is_found_however_it_was_tokenized(name):
     collator = fc.DataCollatorForCompletionOnlyLM([0], tokenizer=shared(name, "left"))
     for marker in ("### Answer:", "Réponse: ", "[/INST]"):
         collator.response_template = marker
-        for before in ("", "why ", "why\n", "why?\n\n", "pourquoi é", "为什么"):
+        for before in ("", "why ", "why\n", "why?\n\n", "pourquoi é ", "为什么"):
             text = f"{before}{marker.strip()} yes indeed"
             assert labelled(collator, text) == ["yes indeed"], text
 
@@ -254,3 +254,21 @@ def test_flattened_replies_keep_the_boundaries_of_packs(gpt2):
         {"input_ids": [7, 9], "position_ids": [0, 1]},
     ]
     assert collator(rows, "np")["cu_seq_lens_q"].tolist() == [0, 2, 5, 7]
+
+
+def test_a_word_piece_marker_does_not_match_inside_a_word(bert):
+    assert replies(bert, "Q: the data: one A: see the FAQ: two", "A:", "Q:") == [
+        "see the faq : two"
+    ]
+
+
+def test_a_marker_of_unknown_characters_is_refused(t5):
+    with pytest.raises(ValueError, match="becomes <unk>"):
+        fc.DataCollatorForCompletionOnlyLM("回答", tokenizer=t5)
+
+
+def test_padding_without_a_mask_is_no_target(t5):
+    rows = [[7, 8, 9, 1, 0, 0]]
+    assert fc.DataCollatorForSpanCorruption(t5)(rows, "np")["labels"].tolist() == [[32_099, 9, 1]]
+    labels = fc.DataCollatorForCompletionOnlyLM([8], tokenizer=t5)(rows, "np")["labels"]
+    assert labels.tolist() == [[-100, -100, 9, 1, -100, -100]]

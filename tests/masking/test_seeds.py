@@ -111,7 +111,7 @@ def test_a_state_of_version_1_stays_readable():
         ({"seed": 6}, "seed=6"),
         ({"version": 2}, "version 2"),
         ({"epoch": -1}, "damaged"),
-        ({"streams": [[999, 0, 0]]}, "damaged"),
+        ({"streams": [[9999, 0, 0]]}, "damaged"),
         ({"streams": None}, "damaged"),
     ],
 )
@@ -221,3 +221,52 @@ def test_the_workers_of_two_real_ranks_share_no_mask(tmp_path):
 
     masks = [mask for rank in on_two_ranks(masks_of_workers, tmp_path) for mask in rank]
     assert len(set(masks)) == len(masks) == 2 * 3 * 2
+
+
+def test_the_copies_that_a_pool_unpickles_do_not_repeat_each_other():
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        batches = pool.map(masker(seed=0), [[ROW]] * 6, chunksize=1)
+    assert len({batch["labels"].tobytes() for batch in batches}) == 6
+
+
+def test_ranks_forked_from_one_collator_leave_each_other_alone(monkeypatch):
+    def rank(number, epoch, pipe):
+        monkeypatch.setenv("RANK", str(number))
+        collator.set_epoch(epoch)
+        while pipe.recv():
+            pipe.send(mask(collator))
+
+    def start(number, epoch):
+        ours, theirs = context.Pipe()
+        context.Process(target=rank, args=(number, epoch, theirs)).start()
+        return ours
+
+    def ask(pipe):
+        pipe.send(True)
+        return pipe.recv()
+
+    context, runs = multiprocessing.get_context("fork"), []
+    for others_epoch in (0, 5):
+        collator = masker(seed=0)
+        zero = start(0, 0)
+        first, one = ask(zero), start(1, others_epoch)
+        other, second = ask(one), ask(zero)
+        assert len({first, other, second}) == 3
+        runs.append((first, second))
+        zero.send(False)
+        one.send(False)
+    assert runs[0] == runs[1]
+
+
+@needs_torch
+def test_an_evaluation_loader_on_the_same_collator_changes_no_mask():
+    from torch.utils.data import DataLoader
+
+    def second_epoch(evaluations):
+        collator = masker(seed=0)
+        epoch(loader(collator))
+        for _ in range(evaluations):
+            epoch(DataLoader([ROW] * 3, collate_fn=collator, num_workers=2))
+        return epoch(loader(collator))
+
+    assert second_epoch(0) == second_epoch(1)

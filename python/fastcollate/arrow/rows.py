@@ -13,6 +13,14 @@ if TYPE_CHECKING:
     from fastcollate.arrow.source import ArrowSource, InPlace
 
 
+class _Unread:
+    def __repr__(self) -> str:
+        return "<a row of zero_copy that has not been read; pass list(rows)>"
+
+
+_UNREAD = _Unread()
+
+
 class ArrowRows(list[Any]):
     """A list of rows that holds only their numbers until it is first used.
 
@@ -21,6 +29,8 @@ class ArrowRows(list[Any]):
     """
 
     def __init__(self, source: ArrowSource, numbers: NDArray[np.int64]) -> None:
+        # C code can read a list without calling its methods. Then it must not look empty.
+        list.__init__(self, [_UNREAD] * len(numbers))
         self._pending: tuple[ArrowSource, NDArray[np.int64]] | None = (source, numbers)
 
     def in_place(self) -> InPlace | None:
@@ -34,11 +44,13 @@ class ArrowRows(list[Any]):
 
     def _fill(self) -> None:
         if self._pending is not None:
-            list.extend(self, self._pending[0].rows(self._pending[1]))
+            list.__init__(self, self._pending[0].rows(self._pending[1]))
             self._pending = None
 
-    def __len__(self) -> int:
-        return list.__len__(self) if self._pending is None else len(self._pending[1])
+    def __arrow_array__(self, type: Any = None) -> Any:
+        import pyarrow as pa
+
+        return pa.array(list(self), type)
 
     def __radd__(self, other: list[Any]) -> list[Any]:
         return other + list(self)
@@ -57,7 +69,7 @@ def _filling(method: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-_UNTOUCHED = {"__new__", "__getattribute__", "__sizeof__", "__class_getitem__"}
+_UNTOUCHED = {"__new__", "__len__", "__getattribute__", "__sizeof__", "__class_getitem__"}
 for _name, _method in vars(list).items():
     if callable(_method) and _name not in _UNTOUCHED and _name not in vars(ArrowRows):
         setattr(ArrowRows, _name, _filling(_method))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -15,6 +16,10 @@ from fastcollate.collators import causal
 from fastcollate.collators.layout import Layout, PadValues, Task, count, layout_of
 from fastcollate.collators.objective import RandomCollator, widen
 from fastcollate.masking.tokens import Masking, mask_id, probability, replacement
+
+# The batch that an override of `*_mask_tokens` is working on. Its call to `super()` has no argument
+# for the padding or the words.
+_hooked: ContextVar[_native.Padded | None] = ContextVar("hooked", default=None)
 
 
 @dataclass
@@ -95,7 +100,7 @@ class DataCollatorForLanguageModeling(RandomCollator):
             pad_id = None if self.keep_eos else layout.pad_id
             causal.label(padded, pad_id, self.keep_labels, self.loss_mask, self._warn_once)
         elif hook := self._overridden_hook(framework, DataCollatorForLanguageModeling):
-            self._call_hook(hook, columns, framework)
+            self._call_hook(hook, padded, framework)
             narrow = None
         else:
             self._mask(padded, framework)
@@ -151,11 +156,17 @@ class DataCollatorForLanguageModeling(RandomCollator):
         widen(columns, framework)
         optional = {"special_tokens_mask": special, "offset_mapping": offsets}
         columns |= {name: column for name, column in optional.items() if column is not None}
-        self._mask(_native.Padded(columns), framework)
+        batch = _hooked.get()
+        if batch is None or batch.columns["input_ids"].shape != given.shape:
+            self._mask(_native.Padded(columns), framework)
+        else:
+            for name in batch.columns.keys() & {"attention_mask", "word_ids"}:
+                columns[name] = batch.columns[name]
+            self._mask(batch.with_columns(columns), framework)
         return columns["input_ids"].reshape(given.shape), columns["labels"].reshape(given.shape)
 
-    def _call_hook(self, hook: Any, columns: dict[str, Any], framework: str) -> None:
-        wrap = frameworks.wrapper(framework)
+    def _call_hook(self, hook: Any, padded: _native.Padded, framework: str) -> None:
+        wrap, columns = frameworks.wrapper(framework), padded.columns
         options = {
             name: wrap(columns[name]) if name in columns else None
             for name in ("special_tokens_mask", "offset_mapping")
@@ -166,6 +177,10 @@ class DataCollatorForLanguageModeling(RandomCollator):
             p.name == "offset_mapping" or p.kind is p.VAR_KEYWORD for p in parameters.values()
         ):
             del options["offset_mapping"]
-        columns["input_ids"], columns["labels"] = hook(wrap(columns["input_ids"]), **options)
+        token = _hooked.set(padded)
+        try:
+            columns["input_ids"], columns["labels"] = hook(wrap(columns["input_ids"]), **options)
+        finally:
+            _hooked.reset(token)
         if self.whole_word_mask:
             columns.pop("word_ids", None)

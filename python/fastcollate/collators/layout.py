@@ -134,8 +134,9 @@ def _limits(
         raise ValueError(
             f"padding must be True, False, 'longest', 'max_length' or 'do_not_pad', not {padding!r}"
         )
-    if truncation not in (True, False, None):
+    if truncation not in (True, False, None, "longest_first", "only_first", "do_not_truncate"):
         raise ValueError(f"truncation must be True or False, not {truncation!r}")
+    truncation = truncation and truncation != "do_not_truncate"
     pads = strategy not in (False, "do_not_pad")
     if strategy != "max_length" and not truncation:
         if padding is True:

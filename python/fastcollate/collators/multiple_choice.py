@@ -49,7 +49,7 @@ class DataCollatorForMultipleChoice(PaddingCollator):
         nested = {
             name: cells
             for name, cells in given.items()
-            if name == layout.main or (hasattr(cells[0], "__len__") and type(cells[0]) is not str)
+            if name == layout.main or getattr(cells[0], "ndim", isinstance(cells[0], list | tuple))
         }
         # Padding the ids and the per-row columns here checks the choices, and types the labels.
         flat = {name: cells for name, cells in given.items() if name not in nested}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -52,6 +53,13 @@ class ObjectiveCollator(Collator):
         return {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
 
 
+def trimmed(padded: _native.Padded, tokenizer: Any, layout: Layout) -> _native.Padded:
+    """Takes pad ids for padding in rows that came with no mask, unless they may be an EOS."""
+    if padded.has_own_mask or layout.pad_id in (None, getattr(tokenizer, "eos_token_id", None)):
+        return padded
+    return _native.trim(padded, layout.pad_id, layout.is_left)
+
+
 def long_of(framework: str) -> np.dtype[Any]:
     return np.dtype(np.int32 if framework == "jax" else np.int64)
 
@@ -71,9 +79,13 @@ class RandomCollator(ObjectiveCollator):
 
     seed: int | None
     per_example: bool
-    _stream: Stream
     # Subclasses written for transformers draw from it. Our own masks don't.
     generator: Any = None
+
+    @cached_property
+    def _stream(self) -> Stream:
+        """Reached only by a subclass whose own `__init__` sets no seed."""
+        return Stream(getattr(self, "seed", None))
 
     def __setattr__(self, name: str, value: Any) -> None:
         # The stream must exist before workers start, even if a subclass skips `__post_init__`.
@@ -118,15 +130,19 @@ class RandomCollator(ObjectiveCollator):
             self.create_rng(framework)
         return hook
 
+    def get_generator(self, seed: int, return_tensors: str | None = None) -> Any:
+        """The framework's own generator for a seed: torch's for `"pt"`, and else NumPy's."""
+        if (return_tensors or self.return_tensors) != "pt":
+            return np.random.default_rng(seed)
+        import torch
+
+        return torch.Generator().manual_seed(seed)
+
     def create_rng(self, return_tensors: str | None = None) -> None:
         """Sets `generator` from the seeded stream, for subclasses that draw their own masks."""
         framework = frameworks.name_of(return_tensors or self.return_tensors)
 
         def create(draws: Draws) -> None:
-            self.generator = np.random.default_rng([part or 0 for part in draws])
-            if framework == "pt":
-                import torch
-
-                self.generator = torch.Generator().manual_seed(int(self.generator.integers(2**63)))
+            self.generator = self.get_generator((draws[0] + (draws[2] or 0)) % 2**63, framework)
 
         self._stream.spend(framework, False, create)

@@ -21,9 +21,10 @@ def pad_rows(
     label_pad: int | None = None,
     is_long: bool = False,
 ) -> _native.Padded:
-    if task != "ids_only" and own_pad.is_overridden(tokenizer):
-        return own_pad.pad_rows(tokenizer, rows, layout, framework, task, label_pad)
-    padded = _native.pad_columns(rows, layout, framework, task, label_pad, is_long)
+    if own_pad.is_overridden(tokenizer) and own_pad.is_called_for(rows, task):
+        padded = own_pad.pad_rows(tokenizer, rows, layout, framework, task, label_pad)
+    else:
+        padded = _native.pad_columns(rows, layout, framework, task, label_pad, is_long)
     warn_of_ambiguous(padded, layout, warn)
     return padded
 

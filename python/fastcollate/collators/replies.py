@@ -10,7 +10,7 @@ from typing import Any
 from fastcollate import _native
 from fastcollate.collators.flattening import DataCollatorWithFlattening
 from fastcollate.collators.layout import PadValues, layout_of
-from fastcollate.collators.objective import ObjectiveCollator, widen
+from fastcollate.collators.objective import ObjectiveCollator, trimmed, widen
 from fastcollate.masking.spelling import Speller, marker_of_ids
 
 _SHOWN_CHARACTERS = 1000
@@ -71,13 +71,15 @@ class DataCollatorForCompletionOnlyLM(ObjectiveCollator):
             pad_values=self.pad_values,
             fields=self.columns,
         )
+        used = layout
         if self.padding_free:
-            layout = layout._replace(pad_id=0, adds_mask=True)
+            used = layout._replace(pad_id=0, adds_mask=True)
             # Bare rows get no attention mask, and flattening needs one.
             rows = _native.columns(rows, layout.fields, layout.main)
-        padded = self._pad(rows, layout, framework, "relabelling")
+        padded = self._pad(rows, used, framework, "relabelling")
         columns = padded.columns
         widen(columns, framework)
+        padded = trimmed(padded, self.tokenizer, layout)
         eos_id = getattr(self.tokenizer, "eos_token_id", None)
         for row, ids in _native.reply_labels(padded, *self._markers(), eos_id, self.ignore_index):
             self._warn_of_unmarked(row, ids)

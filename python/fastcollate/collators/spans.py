@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from fastcollate import _native
 from fastcollate.collators.layout import count, layout_of, width_of
-from fastcollate.collators.objective import RandomCollator, widen
+from fastcollate.collators.objective import RandomCollator, trimmed, widen
 
 
 class Spans(NamedTuple):
@@ -103,5 +103,6 @@ class DataCollatorForSpanCorruption(RandomCollator):
         width = width_of(self.pad_to_multiple_of, self.pad_to_buckets)
         padded = self._pad(rows, layout._replace(pad_id=0, adds_mask=False), framework, "ids_only")
         widen(padded.columns, framework)
+        padded = trimmed(padded, self.tokenizer, layout)
         self._run(framework, lambda draws: _native.corrupt_spans(padded, spans, width, draws))
         return {name: padded.columns[name] for name in ("input_ids", "attention_mask", "labels")}

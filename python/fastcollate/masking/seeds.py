@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
+import itertools
+import math
 import multiprocessing
 import operator
 import os
@@ -31,11 +33,16 @@ STATE_VERSION = 1
 
 # The slots: the collator's own process, any other that is no DataLoader worker, and the workers.
 _HOME, _ELSEWHERE, _FIRST_WORKER = 0, 1, 2
-_SLOTS = _FIRST_WORKER + 256
-# The shared memory has a line for each slot, then one for the whole stream.
+_WORKER_SLOTS = 1021
+_SLOTS = _FIRST_WORKER + _WORKER_SLOTS
+# Ranks that were forked from one process share its memory, so each has a page of it. A page has a
+# line for each slot, then one for the whole stream.
+_PAGES = 16
 _STARTS, _BATCHES, _OWNER = 0, 1, 2
 _EPOCH, _GENERATION = 0, 1
-_SIZE = 3 * (_SLOTS + 1)
+_SHAPE = (_PAGES, _SLOTS + 1, 3)
+
+_copies = itertools.count()
 
 
 @dataclass
@@ -44,11 +51,12 @@ class _Position:
 
     # The process, the rank and the count of resets for which this holds.
     holds_for: tuple[int, int, int]
-    slot: int
     key: tuple[int, int]
     epoch_key: tuple[int, int]
     # One element: the number of the next batch.
     counter: Any
+    # Where another process shows its count to `state_dict`.
+    published: Any
 
 
 @dataclass
@@ -75,7 +83,7 @@ class Turn:
 current_turn: ContextVar[Turn | None] = ContextVar("current_turn", default=None)
 
 
-def _key(*parts: int) -> tuple[int, int]:
+def _key(*parts: object) -> tuple[int, int]:
     digest = hashlib.blake2b(",".join(map(str, parts)).encode(), digest_size=16).digest()
     return int.from_bytes(digest[:8], "little"), int.from_bytes(digest[8:], "little")
 
@@ -98,14 +106,18 @@ class Stream:
         self._attach(None, os.getpid(), None)
 
     def _attach(self, memory: Any, home: int, rank: int | None) -> None:
-        if memory is None:
-            is_shared = self._seed is not None
-            memory = RawArray(ctypes.c_uint64, _SIZE) if is_shared else bytearray(8 * _SIZE)
+        if memory is None and self._seed is not None:
+            memory = RawArray(ctypes.c_uint64, math.prod(_SHAPE))
         self._memory, self._home, self._inherited_rank = memory, home, rank
-        self._lines = np.frombuffer(memory, np.uint64).reshape(-1, 3)
-        self._header = memoryview(self._lines[_SLOTS])
+        self._pages = (
+            np.zeros(_SHAPE, np.uint64)
+            if memory is None
+            else np.frombuffer(memory, np.uint64).reshape(_SHAPE)
+        )
         self._position: _Position | None = None
         self._loaded: dict[str, Any] | None = None
+        # Set if it was unpickled from a snapshot: how many others this process had unpickled.
+        self._copy: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A new worker shares the memory. Any other copy gets a snapshot."""
@@ -117,16 +129,21 @@ class Stream:
         self._seed = state["seed"]
         self._attach(*state.get("shared", (None, os.getpid(), None)))
         if "shared" not in state:
-            self.load_state_dict(state)
-            self._loaded = None
+            self._reset(state["epoch"], state["streams"])
+            self._copy = next(_copies)
 
-    def _rank(self) -> int:
+    def __deepcopy__(self, _memo: Any) -> Stream:
+        copy, state = Stream(self._seed), self.state_dict()
+        copy._reset(state["epoch"], state["streams"])
+        copy._copy = self._copy
+        return copy
+
+    def _rank(self) -> int | None:
         distributed = sys.modules.get("torch.distributed")
         if distributed and distributed.is_available() and distributed.is_initialized():
             return int(distributed.get_rank())
-        if self._inherited_rank is not None:
-            return self._inherited_rank
-        return int(os.environ.get("RANK") or 0)
+        named = os.environ.get("RANK")
+        return int(named) if named and self._inherited_rank is None else self._inherited_rank
 
     def spend(self, framework: str, per_example: bool, kernel: Callable[[Draws], None]) -> None:
         if self._seed is None and per_example:
@@ -149,30 +166,30 @@ class Stream:
             if position.counter[0] == batch + 1:
                 position.counter[0] = batch
             raise
-        if position.slot != _HOME:
-            self._lines[position.slot, _BATCHES] = batch + 1
+        if position.published is not None:
+            position.published[0] = batch + 1
 
     def _locate(self, seed: int) -> _Position:
-        pid, rank, _ = now = (os.getpid(), self._rank(), self._header[_GENERATION])
+        pid, rank = os.getpid(), self._rank() or 0
+        now = (pid, rank, self._pages.item(rank % _PAGES, _SLOTS, _GENERATION))
         if self._position is not None and self._position.holds_for == now:
             return self._position
-        data = sys.modules.get("torch.utils.data")
-        if worker := data and data.get_worker_info():
-            who = _FIRST_WORKER + worker.id
-        else:
-            who = _HOME if pid == self._home else _ELSEWHERE
-        slot = min(who, _SLOTS - 1)
-        line = self._lines[slot]
+        page = self._pages[rank % _PAGES]
+        slot = _worker_slot() or (_HOME if pid == self._home else _ELSEWHERE)
+        line = page[slot]
+        counter, published = line[_BATCHES : _BATCHES + 1], None
         if slot == _HOME:
-            start, counter = 0, line[_BATCHES : _BATCHES + 1]
+            start = 0
         else:
             # A count that no process owns was loaded, and is to be continued.
-            counter = np.array([0 if line[_OWNER] else line[_BATCHES]], np.uint64)
+            counter, published = counter * np.uint64(not line[_OWNER]), counter
             line[_OWNER] = pid
             start = _native.fetch_add(line, _STARTS)
-        epoch = self._header[_EPOCH]
-        key = _key(seed, epoch, rank, who, start)
-        position = self._position = _Position(now, slot, key, _key(seed, epoch), counter)
+        epoch = page.item(_SLOTS, _EPOCH)
+        # Pools unpickle one snapshot again and again, and share no memory to count that in.
+        child = self._copy is not None and _child_name()
+        key = _key(seed, epoch, rank, slot, start, *([child, self._copy] if child else []))
+        self._position = position = _Position(now, key, _key(seed, epoch), counter, published)
         return position
 
     def set_epoch(self, epoch: int) -> None:
@@ -183,21 +200,23 @@ class Stream:
             self._reset(epoch, [])
 
     def _reset(self, epoch: int, streams: list[list[int]]) -> None:
-        self._lines[:_SLOTS] = 0
+        # A process that is no rank yet speaks for all that it may become or start.
+        rank = self._rank()
+        pages = self._pages if rank is None else self._pages[rank % _PAGES :][:1]
+        pages[:, :_SLOTS] = 0
         for slot, start, batches in streams:
-            self._lines[slot] = start, batches, 0
-        self._header[_EPOCH] = epoch
-        self._header[_GENERATION] += 1
+            pages[:, slot] = start, batches, 0
+        pages[:, _SLOTS, _EPOCH] = epoch
+        pages[:, _SLOTS, _GENERATION] += 1
 
     def state_dict(self) -> dict[str, Any]:
-        alive = {child.pid for child in multiprocessing.active_children()}
-        streams = []
-        for slot, (starts, batches, owner) in enumerate(self._lines[:_SLOTS].tolist()):
-            if owner in alive:
-                streams.append([slot, starts - 1, batches])
-            elif starts or batches:
-                streams.append([slot, starts, 0 if owner else batches])
-        epoch = self._header[_EPOCH]
+        alive = {os.getpid(), *(child.pid for child in multiprocessing.active_children())}
+        page, streams = self._pages[(self._rank() or 0) % _PAGES], []
+        for slot in np.flatnonzero(page[:_SLOTS, _STARTS] | page[:_SLOTS, _BATCHES]).tolist():
+            starts, batches, owner = page[slot].tolist()
+            is_running = owner in alive
+            streams.append([slot, starts - is_running, batches if is_running or not owner else 0])
+        epoch = page.item(_SLOTS, _EPOCH)
         return {"version": STATE_VERSION, "seed": self._seed, "epoch": epoch, "streams": streams}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -220,6 +239,27 @@ class Stream:
             )
         self._reset(epoch, streams)
         self._loaded = self.state_dict()
+
+
+def _worker_slot() -> int | None:
+    """Loaders over data of different sizes get different slots, and so leave each other alone."""
+    data = sys.modules.get("torch.utils.data")
+    if not (worker := data and data.get_worker_info()):
+        return None
+    try:
+        size = len(worker.dataset)
+    except TypeError:
+        size = 0
+    # The multiplier spreads sizes that are close together over the slots.
+    return int(_FIRST_WORKER + (631 * size + worker.id) % _WORKER_SLOTS)
+
+
+def _child_name() -> str | None:
+    """This process's numbered name, if `multiprocessing` or its fork in `datasets` started it."""
+    for library in map(sys.modules.get, ("multiprocessing", "multiprocess")):
+        if library and library.parent_process():
+            return str(library.current_process().name)
+    return None
 
 
 def _global_draw(framework: str) -> int:

@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from fastcollate import _native
-from fastcollate.masking.vocabulary import BYTE_LEVEL, SENTENCE_PIECE, marker_style
+from fastcollate.masking.vocabulary import BYTE_LEVEL, SENTENCE_PIECE, WORD_PIECE, marker_style
 
 # A byte-level vocabulary prints a visible byte as itself, and numbers the others from U+0100.
 _INVISIBLE = [*range(33), *range(127, 161), 173]
@@ -20,7 +20,7 @@ class Speller:
         tokens = tokenizer.get_vocab()
         style = marker_style(tokens)
         added = getattr(tokenizer, "added_tokens_decoder", None) or {}
-        self._tokenizer = tokenizer
+        self._tokenizer, self._style = tokenizer, style
         self._bytes = [b"\xff"] * (max(tokens.values()) + 1)
         for token, index in tokens.items():
             is_literal = index in added and style == BYTE_LEVEL
@@ -40,9 +40,16 @@ class Speller:
     def marker(self, name: str, text: str) -> _native.Marker:
         # Through the tokenizer, the text is normalised as it is in the rows.
         ids = self._tokenizer.encode(text, add_special_tokens=False)
+        unknown = getattr(self._tokenizer, "unk_token", None)
+        if unknown and unknown not in text and self._tokenizer.unk_token_id in ids:
+            raise ValueError(
+                f"{name} {text!r} holds text that becomes {unknown}, so other text would match it; "
+                "add it to the tokenizer with add_tokens, or choose another"
+            )
         spelt = b"".join(self._bytes[index] for index in ids)
         # Many tokenizers begin a text with a space that it won't have in the middle of a row.
-        extra = _indent(spelt) - _indent(text.encode())
+        # In WordPiece it always has, and it keeps "A:" from matching the end of "data:".
+        extra = 0 if self._style == WORD_PIECE else _indent(spelt) - _indent(text.encode())
         spelt = spelt[max(extra, 0) :]
         if not spelt:
             raise ValueError(f"{name} {text!r} leaves no tokens with this tokenizer")

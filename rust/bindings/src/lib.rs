@@ -33,6 +33,7 @@ mod _native {
             replies::{Marker, Spelling, reply_labels},
             spans::{corrupt_spans, corrupted_length},
             tokens::mask_tokens,
+            trim::trim,
         },
         pack::{ArrowColumn, pack_positions, plan_packs, plan_pieces},
         transfer::{shrink, unshrink},

@@ -31,6 +31,9 @@ pub struct Padded {
     pub is_bare: bool,
     #[pyo3(get)]
     pub has_padding: bool,
+    /// Whether the rows came with an attention mask.
+    #[pyo3(get)]
+    pub has_own_mask: bool,
     /// Columns whose cells differed in shape.
     #[pyo3(get)]
     pub ragged: Vec<String>,
@@ -44,7 +47,21 @@ impl Padded {
     #[new]
     fn new(columns: Py<PyDict>) -> Self {
         let (ragged, ambiguous) = (Vec::new(), Vec::new());
-        Self { columns, extents: None, is_bare: false, has_padding: false, ragged, ambiguous }
+        Self {
+            columns,
+            extents: None,
+            is_bare: false,
+            has_padding: false,
+            has_own_mask: false,
+            ragged,
+            ambiguous,
+        }
+    }
+
+    /// The same rows in the same places, with other columns.
+    pub fn with_columns(&self, columns: Py<PyDict>) -> Self {
+        let (ragged, ambiguous) = (self.ragged.clone(), self.ambiguous.clone());
+        Self { columns, extents: self.extents.clone(), ragged, ambiguous, ..*self }
     }
 }
 
@@ -150,6 +167,7 @@ impl<'py> Job<'_, 'py> {
         let frame = Frame::new(self.layout, &ids, tokens, mask)?;
 
         let mut padded = Padded::new(PyDict::new(py).unbind());
+        padded.has_own_mask = attention.is_some();
         let mut plans = Vec::with_capacity(entries.len());
         for Entry { key, content } in entries {
             let plan = match content {
@@ -202,6 +220,12 @@ impl<'py> Job<'_, 'py> {
         }
         if cells.name == labels && self.task != Task::Any {
             return Ok(Planned::Dense(frame.plan_labels(cells, attention, self.task, pad)?));
+        }
+        if self.framework == Framework::Torch
+            && frame.typing == Typing::Listed
+            && !frame.tokens.aligns(&cells)
+        {
+            cells.squeeze_tensors()?;
         }
         let (dense, is_ambiguous) = frame.plan(cells, attention)?;
         if is_ambiguous {

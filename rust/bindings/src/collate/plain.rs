@@ -1,7 +1,7 @@
 //! Entry points that need no tokenizer and apply no rule by a column's name.
 
 use fastcollate_core::Error;
-use fastcollate_core::element::DType;
+use fastcollate_core::element::{DType, Kind};
 use fastcollate_core::typing::Typing;
 use fastcollate_core::width::{Padding, Width};
 use numpy::PyArrayDescr;
@@ -38,9 +38,9 @@ pub fn pad<'py>(
     let py = rows.py();
     let key = intern!(py, "rows").clone().into_any();
     let mut cells = Column::new(key, snapshot(rows, "rows")?).numbers()?;
-    // Rows of (1, n) are tokenizers' output, unless other rows show that n counts features.
+    // Integers of (1, n) are tokenizers' output, unless other rows show that n counts features.
     let mut nested = cells.shapes.iter().filter(|shape| shape.depth() > 1);
-    if nested.all(|shape| shape.depth() == 2 && shape.length() == 1) {
+    if cells.kind() == Kind::Int && nested.all(|shape| shape.depth() == 2 && shape.length() == 1) {
         cells.squeeze(|_, shape| shape.depth() == 2)?;
     }
     let width = Width { padding: Padding::Longest, multiple_of };

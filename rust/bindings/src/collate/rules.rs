@@ -28,7 +28,7 @@ pub struct Frame<'a, 'py> {
     segments: Rc<Vec<Segment>>,
     pub is_padded: bool,
     /// transformers turns every array into a list if row 0's ids are one, and else keeps dtypes.
-    typing: Typing,
+    pub typing: Typing,
 }
 
 pub fn is_label(name: &str) -> bool {

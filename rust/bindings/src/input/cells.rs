@@ -33,6 +33,14 @@ pub enum Holds<'py> {
     Other(Value<'py>),
 }
 
+/// Whether a column's lists are meant as numbers even if they start with `None`.
+fn is_numeric(name: &str) -> bool {
+    matches!(
+        name,
+        "labels" | "label_ids" | "word_ids" | "token_type_ids" | "position_ids" | "assistant_masks"
+    ) || name.ends_with("_mask")
+}
+
 /// The shape and the leaf of the commonest cells: one flat run of numbers.
 #[inline(always)]
 fn flat(value: &Value<'_>) -> Option<(Shape, Leaf)> {
@@ -55,7 +63,11 @@ impl<'py> Cells<'py> {
 
     /// Adds the next row's cell. Its shape is that of its first items; `copy` checks the rest.
     #[inline(always)]
-    pub fn push(&mut self, value: Value<'py>) -> Result<Holds<'py>> {
+    pub fn push(&mut self, mut value: Value<'py>) -> Result<Holds<'py>> {
+        if self.none.is_some() {
+            value =
+                value.without_nans().map_err(|fault| fault.at(self.values.len(), &self.name))?;
+        }
         let (shape, holds) = if let Some((shape, leaf)) = flat(&value) {
             self.note(leaf);
             (shape, Holds::Numbers)
@@ -102,7 +114,8 @@ impl<'py> Cells<'py> {
                     self.descend(&value.item(0)?, shape)
                 };
             }
-            Value::None if self.none.is_some() && shape.depth() > 0 => Leaf::Python(Kind::Int),
+            // `copy` then reads it as `self.none`, or refuses it.
+            Value::None if shape.depth() > 0 && is_numeric(&self.name) => Leaf::Python(Kind::Int),
             Value::None | Value::Other(_) => return Ok(Holds::Other(value.clone())),
         };
         self.note(leaf);

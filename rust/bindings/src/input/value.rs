@@ -105,6 +105,15 @@ impl<'py> Value<'py> {
         }
     }
 
+    /// Word ids as integers. `datasets` formats a list that has `None` as floats with NaN.
+    #[inline(never)]
+    pub fn without_nans(self) -> Result<Self, Fault> {
+        let Self::Array(array, DType::F32 | DType::F64, _) = &self else { return Ok(self) };
+        let numpy = array.py().import("numpy")?;
+        let filled = numpy.call_method1("nan_to_num", (array, true, -1))?;
+        Self::of(&filled.call_method1("astype", ("int64",))?)
+    }
+
     /// How many items a sequence has now; `None` for anything else.
     #[inline]
     pub fn length(&self) -> Option<usize> {

@@ -5,6 +5,7 @@ pub mod permutation;
 pub mod replies;
 pub mod spans;
 pub mod tokens;
+pub mod trim;
 
 use fastcollate_core::Error;
 use fastcollate_core::error::try_collect;

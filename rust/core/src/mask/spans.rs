@@ -123,8 +123,8 @@ impl<T: Token> SpanCorruption<'_, T> {
             let kept = split(counts.kept, counts.spans, &mut rng)?;
             let dropped = split(counts.dropped, counts.spans, &mut rng)?;
             for ((kept, dropped), &sentinel) in kept.into_iter().zip(dropped).zip(self.sentinels) {
-                inputs = append(append(inputs, &rest[..kept]), &[sentinel]);
-                labels = append(append(labels, &[sentinel]), &rest[kept..kept + dropped]);
+                inputs = append(append_first(inputs, rest, kept), &[sentinel]);
+                labels = append_first(append(labels, &[sentinel]), &rest[kept..], dropped);
                 rest = &rest[kept + dropped..];
             }
             append(inputs, rest);
@@ -146,6 +146,17 @@ fn append<'a, T: Copy>(out: &'a mut [T], tokens: &[T]) -> &'a mut [T] {
     let (head, tail) = out.split_at_mut(tokens.len());
     head.copy_from_slice(tokens);
     tail
+}
+
+/// Appends `tokens[..count]`. Spans are short and of random length, so a copy of just that many
+/// would mispredict. Where there is room it copies a fixed block, and later spans overwrite the rest.
+#[inline]
+fn append_first<'a, T: Copy>(out: &'a mut [T], tokens: &[T], count: usize) -> &'a mut [T] {
+    match (out.first_chunk_mut::<16>(), tokens.first_chunk()) {
+        (Some(slots), Some(block)) if count <= 16 => *slots = *block,
+        _ => out[..count].copy_from_slice(&tokens[..count]),
+    }
+    &mut out[count..]
 }
 
 /// The first of `tokens` that is in `set`. Nearly always none is even in the set's range.
