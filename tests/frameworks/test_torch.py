@@ -127,6 +127,31 @@ def test_columns_in_a_block_are_aligned_apart_and_can_be_saved(multiple):
     assert_independent(batch)
 
 
+@pytest.mark.parametrize(
+    ("edit", "packs"),
+    [
+        (lambda batch: batch["input_ids"].add_(1), 1),
+        (lambda batch: batch.update(extra=torch.ones(2), empty=torch.ones(0)), 1),
+        (lambda batch: batch["input_ids"].t_(), 2),
+        (lambda batch: batch.update(labels=torch.arange(3)), 2),
+        (lambda batch: batch.pop("labels"), 2),
+    ],
+)
+def test_a_pinned_block_is_moved_as_it_is_unless_its_columns_changed(monkeypatch, edit, packs):
+    """The path to a GPU, with shared memory for the pinned kind and the CPU for the device."""
+    plans = []
+    monkeypatch.setattr(
+        torch_block, "_pinned", lambda plan: plans.append(plan) or torch_block.shared(plan)
+    )
+    monkeypatch.setattr(torch_block, "_cuda", torch.device)
+    collator = fc.DataCollatorWithPadding(TOKENIZER, pad_to_multiple_of=8)
+    batch, expected = collator(rows(3)).pin_memory(), collator(rows(3))
+    edit(batch)
+    edit(expected)
+    assert_same(batch.to("cpu", non_blocking=True), expected)
+    assert len(plans) == packs
+
+
 def test_to_moves_in_place_and_leaves_strings():
     batch = fc.DataCollatorWithPadding(TOKENIZER)(rows(2))
     batch["nested"] = {"x": [torch.ones(1)]}

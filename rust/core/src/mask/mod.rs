@@ -13,6 +13,7 @@ use std::ops::Range;
 use crate::element::{Element, Scalar};
 use crate::error::try_vec;
 use crate::rng::Rng;
+use crate::simd::vectorized;
 use crate::{Error, Result};
 
 /// The types that ids and labels have.
@@ -90,6 +91,15 @@ impl<'a, T: Token> Grid<'a, T> {
         let given = self.given(row);
         let start = given.clone().find(|&at| self.attends(at)).unwrap_or(given.end);
         start..(start..given.end).rfind(|&at| self.attends(at)).map_or(start, |last| last + 1)
+    }
+
+    pub fn attends_all(&self, range: Range<usize>) -> bool {
+        self.attention.is_none_or(|mask| {
+            vectorized(
+                #[inline(always)]
+                || mask[range].iter().map(|&flag| u64::from(flag == T::zeroed())).sum::<u64>() == 0,
+            )
+        })
     }
 
     #[inline]

@@ -1,5 +1,7 @@
 //! T5's span corruption: kept and dropped spans alternate, and a sentinel stands for each drop.
 
+use std::hint::select_unpredictable;
+
 use super::{Draws, Grid, Token};
 use crate::error::{try_collect, try_vec};
 use crate::layout::{Piece, Side};
@@ -87,10 +89,7 @@ impl<T: Token> SpanCorruption<'_, T> {
                 let id: i64 = id.into();
                 return refuse(format!("already holds the sentinel {id}; remove it from the text"));
             }
-            if grid
-                .attention
-                .is_some_and(|mask| first_among(&mask[range], &[T::zeroed()]).is_some())
-            {
+            if !grid.attends_all(range) {
                 return refuse("has padding between its tokens; remove it".into());
             }
             plan.push(counts);
@@ -108,6 +107,7 @@ impl<T: Token> SpanCorruption<'_, T> {
     ) -> Result<()> {
         let width = out.ids.len() / plan.len().max(1);
         let label_width = out.labels.len() / plan.len().max(1);
+        let (mut kept, mut dropped) = (Splitter::new(grid.width)?, Splitter::new(grid.width)?);
         for (row, counts) in plan.iter().enumerate() {
             let mut rest = &ids[grid.tokens(row)];
             let mut rng = draws.for_row(row, rest)?;
@@ -120,9 +120,9 @@ impl<T: Token> SpanCorruption<'_, T> {
             let line = &mut out.labels[row * label_width..][..label_width];
             let mut labels = frame(line, &piece, T::IGNORE);
 
-            let kept = split(counts.kept, counts.spans, &mut rng)?;
-            let dropped = split(counts.dropped, counts.spans, &mut rng)?;
-            for ((kept, dropped), &sentinel) in kept.into_iter().zip(dropped).zip(self.sentinels) {
+            let kept = kept.split(counts.kept, counts.spans, &mut rng);
+            let dropped = dropped.split(counts.dropped, counts.spans, &mut rng);
+            for ((&kept, &dropped), &sentinel) in kept.iter().zip(dropped).zip(self.sentinels) {
                 inputs = append(append_first(inputs, rest, kept), &[sentinel]);
                 labels = append_first(append(labels, &[sentinel]), &rest[kept..], dropped);
                 rest = &rest[kept + dropped..];
@@ -164,33 +164,54 @@ fn first_among<T: Token>(tokens: &[T], set: &[T]) -> Option<T> {
     let (low, high) = (*set.iter().min()?, *set.iter().max()?);
     let any_in_range = vectorized(
         #[inline(always)]
-        || tokens.iter().fold(false, |any, &id| any | ((low <= id) & (id <= high))),
+        || {
+            let gap =
+                |id: T| id.into().wrapping_sub(low.into()) | high.into().wrapping_sub(id.into());
+            // Outside the range, one of the two differences is negative.
+            tokens.iter().fold(-1, |all, &id| all & gap(id)) >= 0
+        },
     );
     any_in_range.then(|| tokens.iter().copied().find(|id| set.contains(id)))?
 }
 
-/// `parts` positive lengths that add up to `total`, every such split being equally likely.
-fn split(total: usize, parts: usize, rng: &mut Rng) -> Result<Vec<usize>> {
-    let mut lengths = try_vec(parts)?;
-    if parts == 0 {
-        return Ok(lengths);
+/// Splits totals of up to a given size, in memory that it reuses from row to row.
+struct Splitter {
+    /// Bit `i` ends a part at `i`. All are clear between calls.
+    ends: Vec<u64>,
+    lengths: Vec<usize>,
+}
+
+impl Splitter {
+    fn new(most: usize) -> Result<Self> {
+        Ok(Self {
+            ends: try_collect(std::iter::repeat_n(0, most.div_ceil(64)))?,
+            lengths: try_vec(most)?,
+        })
     }
-    // Floyd's sampling of `parts - 1` cuts among the `total - 1` gaps; bit `i` ends a part at `i`.
-    let mut ends = try_collect(std::iter::repeat_n(0_u64, total.div_ceil(64)))?;
-    for last in total - parts..total - 1 {
-        let gap = rng.below(last + 1);
-        let gap = if ends[gap / 64] >> (gap % 64) & 1 == 0 { gap } else { last };
-        ends[gap / 64] |= 1 << (gap % 64);
-    }
-    ends[(total - 1) / 64] |= 1 << ((total - 1) % 64);
-    let mut start = 0;
-    for (word, bits) in ends.into_iter().enumerate() {
-        for end in ones(bits).map(|nth| 64 * word + nth + 1) {
-            lengths.push(end - start);
-            start = end;
+
+    /// `parts` positive lengths that add up to `total`, every such split being equally likely.
+    fn split(&mut self, total: usize, parts: usize, rng: &mut Rng) -> &[usize] {
+        let Self { ends, lengths } = self;
+        lengths.clear();
+        if parts == 0 {
+            return lengths;
         }
+        // Floyd's sampling of `parts - 1` cuts among the `total - 1` gaps.
+        for last in total - parts..total - 1 {
+            let gap = rng.below(last + 1);
+            let gap = select_unpredictable(ends[gap / 64] >> (gap % 64) & 1 == 0, gap, last);
+            ends[gap / 64] |= 1 << (gap % 64);
+        }
+        ends[(total - 1) / 64] |= 1 << ((total - 1) % 64);
+        let mut start = 0;
+        for (word, bits) in ends[..total.div_ceil(64)].iter_mut().enumerate() {
+            for end in ones(std::mem::take(bits)).map(|nth| 64 * word + nth + 1) {
+                lengths.push(end - start);
+                start = end;
+            }
+        }
+        lengths
     }
-    Ok(lengths)
 }
 
 #[cfg(test)]
@@ -202,9 +223,9 @@ mod tests {
     #[test]
     fn every_split_is_equally_likely() {
         let mut rng = Rng::new([0, 0], [0, 0]);
-        let mut seen = HashMap::new();
+        let (mut seen, mut splitter) = (HashMap::new(), Splitter::new(6).unwrap());
         for _ in 0..10_000 {
-            *seen.entry(split(6, 3, &mut rng).unwrap()).or_insert(0) += 1;
+            *seen.entry(splitter.split(6, 3, &mut rng).to_vec()).or_insert(0) += 1;
         }
         assert_eq!(seen.len(), 10);
         for (lengths, count) in seen {
