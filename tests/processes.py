@@ -1,9 +1,11 @@
 """What tests run in other processes, which must be able to import it."""
 
 import datetime
+import itertools
 import multiprocessing
 import os
 import pickle
+import warnings
 
 import numpy as np
 
@@ -93,3 +95,44 @@ class Unwrapped:
 
     def __call__(self, rows):
         return self.collator(rows).data
+
+
+def streamed_training(rank):
+    """A causal LM on a stream of which rank 0 has two thirds; then resumed."""
+    import torch
+
+    rows = [{"input_ids": [(n + k) % 8 for k in range(2 + n % 9)], "n": n} for n in range(300)]
+    shard = rows[200:] if rank else rows[:200]
+    collator = fc.DataCollatorWithFlattening()
+
+    def train(checkpoint=None):
+        torch.manual_seed(0)
+        network, seen, losses = torch.nn.Embedding(8, 8), [], []
+
+        def collate(rows):
+            seen.extend(row["n"] for row in rows)
+            return collator(rows)
+
+        loader = fc.Loader(iter(shard), collate, pack=32, window=30, shuffle=True, sharded=True)
+        if checkpoint:
+            network.load_state_dict({"weight": checkpoint[0]})
+            loader.load_state_dict(checkpoint[1])
+        for batch in loader:
+            logits = network(batch.input_ids[0, :-1])
+            loss = torch.nn.functional.cross_entropy(logits, batch.labels[0, 1:])
+            (gradient,) = torch.autograd.grad(loss, network.weight)
+            torch.distributed.all_reduce(gradient)
+            network.weight.data -= 2.5 * gradient
+            losses.append(loss.item())
+            if len(losses) == 9:
+                checkpoint = network.weight.detach().clone(), loader.state_dict()
+        return {"weights": network.weight.tolist(), "seen": seen, "losses": losses}, checkpoint
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("always", "epoch")
+        result, checkpoint = train()
+        result["resumed"] = train(checkpoint)[0]["weights"]
+        endless = itertools.islice(itertools.count(), None if rank else 5)
+        assert list(fc.Loader(endless, len, batch_size=5, sharded=True)) == [5]
+    return result | {"warnings": [str(one.message) for one in caught]}

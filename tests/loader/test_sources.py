@@ -97,7 +97,7 @@ def test_rows_that_are_bare_or_tuples_are_measured():
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (iter(ROWS), "has no numbered rows"),
+        ({(7,), (8,)}, "has no numbered rows"),
         ("text", "has no numbered rows"),
         ({"input_ids": [[7], [8]]}, "for a dict of columns"),
         (datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)), "pass one split"),

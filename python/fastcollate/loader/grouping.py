@@ -46,15 +46,18 @@ class Groups:
         return Groups(self.rows[sources], offsets)
 
 
-def group(count: int, sizes: Numbers | None, settings: Settings, epoch: int) -> Groups:
+def group(
+    count: int, sizes: Numbers | None, settings: Settings, epoch: int, window: int = 0
+) -> Groups:
     """`sizes` has each row's length for `pack`, and its padded width for `max_tokens`.
 
-    The number of batches depends on the sizes alone, so it is the same in every epoch.
+    The number of batches depends on the sizes alone, so it is the same in every epoch. Each
+    `window` of a stream has an order of its own.
     """
 
     def order(size: int, purpose: int) -> Numbers:
         if settings.shuffle:
-            return permutation(size, settings.seed, epoch, purpose)
+            return permutation(size, settings.seed, epoch, 2 * window + purpose)
         return np.arange(size, dtype=np.int64)
 
     rows, batch_size = order(count, _ROWS), settings.batch_size or count or 1

@@ -9,9 +9,12 @@ from dataclasses import is_dataclass
 from typing import TYPE_CHECKING, Any
 
 from fastcollate.collators.objective import RandomCollator
-from fastcollate.loader.sampler import BatchSampler, Position, Step
+from fastcollate.loader.progress import Position, Step
+from fastcollate.loader.sampler import BatchSampler
 from fastcollate.loader.settings import Settings, flag, limits, place, whole
 from fastcollate.loader.sources import Source
+from fastcollate.loader.streaming import StreamSampler
+from fastcollate.loader.streams import is_stream
 from fastcollate.loader.widths import check_batch
 from fastcollate.masking.seeds import Turn, current_turn
 
@@ -28,7 +31,8 @@ class Loader:
     the same number of steps, and together they see every row once.
 
     Args:
-        data: A `datasets.Dataset`, an Arrow table, a result of `cached` or a sequence of rows.
+        data: A `datasets.Dataset`, an Arrow table, a result of `cached` or a sequence of rows;
+            or a stream, which is an `IterableDataset` or any other iterable of rows.
         collator: Makes a batch of a list of rows.
         batch_size: The rows in a batch. With `max_tokens`, the most rows; with `pack`, the packs.
         max_tokens: Groups rows of similar length, so that rows × padded width stays within it.
@@ -40,12 +44,18 @@ class Loader:
         drop_last: Drops the rows that don't fill a step on every rank, where otherwise some
             batches are smaller.
         device: A torch device for the batches. On CUDA the next is copied during the current step.
+        window: How many rows of a stream are shuffled, sorted or packed together. Defaults to
+            10,000.
+        sharded: For a stream on several ranks: whether each rank's `data` has only its own rows.
 
     Example:
         >>> rows = [{"input_ids": [7] * length} for length in (2, 8, 3, 7, 2, 4)]
         >>> collator = DataCollatorWithPadding(tokenizer, return_tensors="np")
         >>> [batch.input_ids.shape for batch in Loader(rows, collator, max_tokens=16)]
         [(2, 8), (4, 4)]
+        >>> stream = (row for row in rows)
+        >>> [len(pack) for pack in Loader(stream, list, pack=13, window=1000)]
+        [3, 3]
     """
 
     def __init__(
@@ -62,6 +72,8 @@ class Loader:
         world_size: int | None = None,
         drop_last: bool = False,
         device: Any = None,
+        window: int | None = None,
+        sharded: bool | None = None,
     ) -> None:
         if not callable(collator) or (isinstance(collator, type) and is_dataclass(collator)):
             raise ValueError(
@@ -78,11 +90,20 @@ class Loader:
         )
         self._collator = collator
         self._mover = None if device is None else _mover(device, collator)
-        self._source = Source(data, getattr(collator, "columns", None))
-        self._sampler = BatchSampler(self._source, collator, self._settings, rank)
+        self._sampler: BatchSampler | StreamSampler
+        if is_stream(data):
+            self._sampler = StreamSampler(data, collator, self._settings, rank, window, sharded)
+            return
+        source = Source(data, getattr(collator, "columns", None))
+        if window is not None or sharded not in (None, False):
+            raise ValueError(
+                f"window and sharded are for streams, but a {type(data).__name__} has numbered "
+                "rows; leave them out, or pass iter(data)"
+            )
+        self._sampler = BatchSampler(source, collator, self._settings, rank)
 
     def __len__(self) -> int:
-        """The steps in a whole epoch, which are the same on every rank and in every epoch."""
+        """The steps in a whole epoch, the same on every rank and in every epoch. Not of streams."""
         return len(self._sampler)
 
     def __iter__(self) -> Iterator[Any]:
@@ -107,6 +128,8 @@ class Loader:
         >>> list(Loader([[7], [8], [9]], list, batch_size=2).batch_sampler)
         [[0, 1], [2]]
         """
+        if isinstance(self._sampler, StreamSampler):
+            raise ValueError("a stream has no row numbers to sample; iterate over the Loader")
         return self._sampler
 
     def set_epoch(self, epoch: int) -> None:
@@ -155,7 +178,7 @@ class Loader:
 
         from fastcollate.loader.tensorflow import dataset_of
 
-        if len(self) == 0:
+        if (first := self._sampler._first()) is None:
             raise ValueError("the loader has no batch to take a signature from; give it more rows")
         collate = self._collator
         # Not a subclass, whose work may all be in `torch_call`.
@@ -164,13 +187,14 @@ class Loader:
             collate = functools.partial(collate, return_tensors="tf")
         sampler = self._sampler
         before = sampler._collator_state()
-        sample = self._collate(collate, next(sampler._remaining(Position(self.epoch))))
+        sample = self._collate(collate, first)
         if before is not None:
             sampler._collator.load_state_dict(before)
         dataset = dataset_of(
             lambda: self._pass(collate, None), sample, self._collator, self._settings
         )
-        if sampler._position.start:  # The first pass is shorter than the others.
+        # A resumed pass is shorter than the others.
+        if sampler._position.start or isinstance(sampler, StreamSampler):
             return dataset
         return dataset.apply(tf.data.experimental.assert_cardinality(len(self)))
 
@@ -186,12 +210,12 @@ class Loader:
         if mover is not None:
             made = self._moved(made, mover, position)
         for step, batch in made:
-            position.step = step.number + 1
+            sampler._advance(position, step)
             yield batch
         sampler._finish(position)
 
     def _collate(self, collate: Collate, step: Step) -> Any:
-        rows = self._source.take(step.rows)
+        rows = self._sampler._take(step)
         token = current_turn.set(Turn(self._settings.seed, step.epoch, step.batch))
         try:
             batch = collate(rows)

@@ -2,54 +2,33 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from fastcollate.loader import state as stored
-from fastcollate.loader.grouping import Groups, Numbers, group
+from fastcollate.loader.grouping import Groups, group
 from fastcollate.loader.identity import identify
+from fastcollate.loader.progress import Position, Progress, Step
 from fastcollate.loader.settings import Settings, whole
 from fastcollate.loader.sharding import even_out
 from fastcollate.loader.sources import Source
 from fastcollate.loader.widths import main_column, sizes_of
 
 
-class Step(NamedTuple):
-    epoch: int
-    # Its place in this rank's epoch, and among the batches of all ranks.
-    number: int
-    batch: int
-    rows: Numbers
-
-
-@dataclasses.dataclass
-class Position:
-    """Replaced whenever it is set from outside, so that an older pass can no longer move it."""
-
-    epoch: int
-    # Where a pass begins: 0, unless the run was resumed.
-    start: int = 0
-    # The steps handed out.
-    step: int = 0
-    # A collator's state as of `step`, while the collator itself is a batch further on.
-    collator: Any = None
-
-
-class BatchSampler:
+class BatchSampler(Progress):
     """Gives lists of row numbers, as torch's `DataLoader` expects of its `batch_sampler`.
 
     Users hold it too, so the methods that only `Loader` calls have an underscore.
     """
 
     def __init__(self, source: Source, collator: Any, settings: Settings, rank: int) -> None:
-        self._source, self._collator = source, collator
+        super().__init__(collator)
+        self._source = source
         self._settings, self._rank = settings, rank
         self._sizes = sizes_of(source, collator, settings)
         self._planned: tuple[int, Groups] | None = None
-        self._position = Position(0)
         self._steps = len(self._plan(0)) // settings.world_size
 
     def __len__(self) -> int:
@@ -60,7 +39,7 @@ class BatchSampler:
         if position.start == 0:
             self._announce(position.epoch)
         for step in self._remaining(position):
-            position.step = step.number + 1
+            self._advance(position, step)
             yield step.rows.tolist()
         self._finish(position)
 
@@ -88,17 +67,7 @@ class BatchSampler:
         epoch, step = stored.position(state, self._described())
         stored.check_data(state, self._identity)
         stored.check_order(state, self._plan(epoch).checksum)
-        if (state["collator"] is None) == hasattr(self._collator, "load_state_dict"):
-            raise ValueError(
-                f"the state is for another kind of collator than {type(self._collator).__name__}; "
-                f"use the same, or start the epoch again with set_epoch({epoch})"
-            )
-        if state["collator"] is not None:
-            # First by itself, so that a refusal leaves the collator's epoch as it was.
-            self._collator.load_state_dict(state["collator"])
-        self._announce(epoch)
-        if state["collator"] is not None:
-            self._collator.load_state_dict(state["collator"])
+        self._load_collator(state, epoch)
         self._position = Position(epoch, start=step, step=step)
 
     def _plan(self, epoch: int) -> Groups:
@@ -128,17 +97,14 @@ class BatchSampler:
             batch = number * self._settings.world_size + self._rank
             yield Step(position.epoch, number, batch, batches[batch])
 
-    def _finish(self, position: Position) -> None:
-        if position is self._position:
-            self._position = Position(position.epoch + 1)
+    def _first(self) -> Step | None:
+        return next(self._remaining(Position(self._position.epoch)), None)
 
-    def _announce(self, epoch: int) -> None:
-        if hasattr(self._collator, "set_epoch"):
-            self._collator.set_epoch(epoch)
+    def _take(self, step: Step) -> Any:
+        return self._source.take(step.rows)
 
-    def _collator_state(self) -> Any:
-        is_stateful = hasattr(self._collator, "load_state_dict")
-        return copy.deepcopy(self._collator.state_dict()) if is_stateful else None
+    def _advance(self, position: Position, step: Step) -> None:
+        position.step = step.number + 1
 
     def _described(self) -> dict[str, Any]:
         return {"rows": self._source.count, **dataclasses.asdict(self._settings)}

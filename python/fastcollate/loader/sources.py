@@ -98,7 +98,7 @@ def _check_indexable(data: Any) -> None:
     ):
         raise ValueError(
             f"data is a {kind}, which has no numbered rows; pass a datasets.Dataset, an Arrow "
-            "table or a sequence of rows"
+            "table, or a sequence or a stream of rows"
         )
 
 

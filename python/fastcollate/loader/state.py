@@ -32,6 +32,11 @@ def position(state: Any, settings: dict[str, Any]) -> tuple[int, int]:
             f"expected a Loader's state_dict() of version {VERSION}, found version {version!r} in "
             f"a {type(state).__name__}; a later version needs a later fastcollate"
         )
+    if ("stream" in state) != (settings["rows"] is None):
+        kinds = ("a stream", "numbered rows")[:: 1 if "stream" in state else -1]
+        raise ValueError(
+            f"the state is for {kinds[0]}, but this Loader has {kinds[1]}; give it the same data"
+        )
     try:
         epoch, step = whole("epoch", state["epoch"], 0), whole("step", state["step"], 0)
         saved = {name: state["settings"][name] for name in settings}
@@ -40,9 +45,7 @@ def position(state: Any, settings: dict[str, Any]) -> tuple[int, int]:
         if state["data"] is not None and set(state["data"].keys()) != {"sample", "lengths"}:
             raise KeyError("data")
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise ValueError(
-            f"the Loader's state is damaged ({error!r}); use an earlier checkpoint"
-        ) from error
+        raise _damaged(error) from error
     if changed := [name for name in settings if saved[name] != settings[name]]:
         before, now = (
             ", ".join(f"{name}={values[name]!r}" for name in changed)
@@ -53,6 +56,25 @@ def position(state: Any, settings: dict[str, Any]) -> tuple[int, int]:
             f"the epoch again with set_epoch({epoch})"
         )
     return epoch, step
+
+
+def _damaged(error: Exception) -> ValueError:
+    return ValueError(f"the Loader's state is damaged ({error!r}); use an earlier checkpoint")
+
+
+def check_stream(state: Mapping[str, Any]) -> None:
+    """All that can be checked of a stream's state before its rows are read again."""
+    try:
+        if (stream := state["stream"]) is None:
+            if state["step"] or state["order"] != _seal(0, 0):
+                raise KeyError("stream")
+            return
+        whole("window", stream["window"], 0, bits=32)
+        whole("used", stream["used"], 1)
+        if "source" not in stream:
+            raise KeyError("source")
+    except (KeyError, TypeError, ValueError) as error:
+        raise _damaged(error) from error
 
 
 def check_data(state: Mapping[str, Any], data: dict[str, Any]) -> None:
