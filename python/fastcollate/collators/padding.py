@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from fastcollate.collators import sequences
 from fastcollate.collators.base import move_last
 from fastcollate.collators.layout import PadValues
 from fastcollate.collators.padder import PaddingCollator
@@ -20,6 +21,13 @@ class DataCollatorWithPadding(PaddingCollator):
     >>> collator([{"input_ids": [7, 8], "label": 1}, {"input_ids": [9], "label": 0}]).attention_mask
     array([[1, 1],
            [1, 0]])
+
+    A row may hold several sequences, under prefixes or nested. Each gets its own width and mask:
+
+    >>> row = {"query_input_ids": [7], "passage": {"input_ids": [8, 9]}}
+    >>> batch = collator([row])
+    >>> batch.query_attention_mask.tolist(), batch.passage.attention_mask.tolist()
+    ([[1]], [[1, 1]])
     """
 
     tokenizer: Any
@@ -35,13 +43,16 @@ class DataCollatorWithPadding(PaddingCollator):
 
     def __call__(self, features: Any, return_tensors: str | None = None) -> Any:
         if return_tensors is None and self.return_tensors is None:
-            return _name_labels(
-                pad_as_given(self.tokenizer, features, self._layout(), self._warn_once)
-            )
+            rows = list(features) if hasattr(features, "__next__") else features
+            layout = self._layout()
+            if sequences.has_groups(rows, layout):
+                return sequences.as_lists(self._columns(rows, "np"))
+            return _name_labels(pad_as_given(self.tokenizer, rows, layout, self._warn_once))
         return super().__call__(features, return_tensors)
 
     def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
-        return _name_labels(self._pad(rows, framework, "any"))
+        layout, warn = self._layout(), self._warn_once
+        return _name_labels(sequences.pad_sequences(self.tokenizer, rows, layout, framework, warn))
 
 
 def _name_labels(columns: dict[str, Any]) -> dict[str, Any]:
