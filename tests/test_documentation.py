@@ -16,9 +16,12 @@ EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
 FRAMEWORKS = ("torch", "keras", "jax")
 PRINTS = {
     "demo": r"masked LM .*×   equal but for the masks",
+    "embedding_pairs": "4 of 4 matched",
     "gather_evaluation": "5 of 5 match",
     "jax_step": r"loss 0\.[01]",
     "packing": r"(?s)see each other.*step  0: shape \(4, ",
+    "speech": r"'CAT', 'HORSE', 'OX'",
+    "streaming": r"step 40: loss 0\.\d+, packs (99|100)\.\d% full",
     "tensorflow_keras": r"loss 0\.[0-4]",
     "text_to_model": r"loss 6\.\d+ at the first step, [0-4]\.\d+ at the last",
     "torch_loader": r"loss 0\.\d+",

@@ -16,6 +16,7 @@ from fastcollate.collators.permutation import DataCollatorForPermutationLanguage
 from fastcollate.collators.replies import DataCollatorForCompletionOnlyLM
 from fastcollate.collators.seq2seq import DataCollatorForSeq2Seq
 from fastcollate.collators.spans import DataCollatorForSpanCorruption
+from fastcollate.collators.speech import DataCollatorForSpeech
 from fastcollate.collators.token_classification import DataCollatorForTokenClassification
 from fastcollate.collators.whole_words import DataCollatorForWholeWordMask
 from fastcollate.gathering import gather
@@ -33,6 +34,7 @@ __all__ = [
     "DataCollatorForPermutationLanguageModeling",
     "DataCollatorForSeq2Seq",
     "DataCollatorForSpanCorruption",
+    "DataCollatorForSpeech",
     "DataCollatorForTokenClassification",
     "DataCollatorForWholeWordMask",
     "DataCollatorMixin",
