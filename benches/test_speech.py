@@ -18,7 +18,7 @@ def rows_of(processor, as_lists):
     name = extractor.model_input_names[0]
     for seconds in rng.uniform(2, 15, 16):
         clip = rng.normal(0, 0.1, int(seconds * RATE)).astype(np.float32)
-        audio = np.ascontiguousarray(extractor(clip, sampling_rate=RATE)[name][0])
+        audio = extractor(clip, sampling_rate=RATE)[name][0]
         labels = rng.integers(4, 32, int(seconds * 12)).tolist()
         rows.append({name: audio.tolist() if as_lists else audio, "labels": labels})
     return rows

@@ -121,7 +121,7 @@ def test_options_apply_to_each_group(bert):
         ({"q_input_ids": [7, "x"]}, "row 1, column 'q_input_ids': item 1"),
         ({"doc": {"input_ids": "text"}}, r"row 1, column 'doc\.input_ids': expected numbers"),
         ({"doc": None}, "row 1, column 'doc': missing or None"),
-        ({"label": [1, 2]}, "row ., column 'label'"),
+        ({"label": [1, 2]}, "column 'label': .*the rows differ in shape; pass pad_values"),
     ],
 )
 def test_an_error_names_the_column_as_the_rows_do(bert, change, message):

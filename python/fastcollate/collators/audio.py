@@ -22,9 +22,7 @@ def pad_audio(extractor: Any, parts: Parts, layout: Layout) -> dict[str, Any]:
     main = layout.main
     given = {name: parts.columns[name] for name in (main, _MASK) if name in parts.columns}
     if _pads_in_its_own_way(extractor):
-        cells = {name: parts.cells(name) for name in given}
-        result = own_pad.call(extractor, cells, layout, "np")
-        padded = {name: _native.cast(name, column, _DTYPES) for name, column in result.items()}
+        padded = own_pad.pad_rows(extractor, parts.batch(given), layout, _DTYPES, "any").columns
     elif hasattr(extractor, "nb_max_frames"):
         padded = _stack_spectrograms(parts, given, layout)
     elif getattr(extractor, "feature_size", 1) > 1:

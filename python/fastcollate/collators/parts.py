@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,8 +11,8 @@ from fastcollate.arrow import in_place
 from fastcollate.arrow.picked import PickedRows
 from fastcollate.collators.layout import Layout, Task
 
-# Stands in for the ids where columns have none to follow. Errors quote it.
-_NO_IDS = "ids in common"
+# Stands in for the ids where columns have none to follow.
+_NO_IDS = "no ids"
 
 
 class Parts:
@@ -55,7 +56,12 @@ class Parts:
             main=_NO_IDS, adds_mask=False, width=(True, None, None, 1), cut=None, fields=None
         )
         batch = self.batch({**columns, _NO_IDS: [()] * self._count})
-        collated = _native.pad_columns(batch, layout, framework, task).columns
+        try:
+            collated = _native.pad_columns(batch, layout, framework, task).columns
+        except ValueError as error:
+            unaligned = f" for 0 {_NO_IDS}; .*(?=pass pad_values)"
+            error.args = (re.sub(unaligned, ", but the rows differ in shape; ", str(error)),)
+            raise
         del collated[_NO_IDS]
         return collated
 
