@@ -8,10 +8,12 @@ TOOLS := .venv/tools/bin
 demo: build-demo
 	.venv/demo/bin/python examples/demo.py
 
-test: build-torch build-tf
+test: build-torch build-tf .venv/transformers-4/.installed
 	cargo test --package fastcollate-core
 	.venv/torch/bin/python -m pytest -q -n 2
 	.venv/tf/bin/python -m pytest -q -n 2
+	PYTHONPATH=$(CURDIR)/.venv/transformers-4 .venv/torch/bin/python -m pytest -q -n 2 \
+		-p no:huggingface_hub tests/trainer --ignore tests/trainer/test_trl.py
 
 lint: .venv/torch/.installed
 	cargo fmt --check
@@ -39,6 +41,14 @@ clean:
 build-%: .venv/%/.installed
 	PYO3_PYTHON=$(CURDIR)/$(TOOLS)/python VIRTUAL_ENV=$(CURDIR)/.venv/$* PATH="$(CURDIR)/$(TOOLS):$$PATH" \
 		maturin develop --release --uv
+
+# No environment, but packages that go before those of the one with torch. pytest still
+# finds the newer huggingface_hub's plugin there, so `test` turns it off.
+.venv/transformers-4/.installed: .venv/torch/.installed
+	$(TOOLS)/uv pip install --quiet --compile-bytecode --python .venv/torch --target $(@D) \
+		--no-deps 'transformers==4.57.*' 'tokenizers==0.22.*' 'huggingface_hub<1' 'datasets==5.0.*'
+	$(TOOLS)/uv pip install --quiet --compile-bytecode --python .venv/torch --target $(@D) httpx
+	touch $@
 
 .venv/%/.installed: pyproject.toml $(TOOLS)/uv
 	$(TOOLS)/uv venv --quiet --allow-existing --python $(TOOLS)/python $(@D)

@@ -22,6 +22,7 @@ PRINTS = {
     "tensorflow_keras": r"loss 0\.[0-4]",
     "text_to_model": r"loss 6\.\d+ at the first step, [0-4]\.\d+ at the last",
     "torch_loader": r"loss 0\.\d+",
+    "trainer": r"(?s)from 10\.\d to [0-8]\.\d.*the same weights",
 }
 
 

@@ -9,6 +9,7 @@ from datasets import Dataset
 
 import fastcollate
 from fastcollate import attach, check_packing
+from trainers import losses, weights
 
 trl = pytest.importorskip("trl")
 
@@ -33,10 +34,10 @@ def build(kind, directory, rows, collator=None, **options):
     getattr(transformers, f"LlamaFor{head}")(config).save_pretrained(directory)
     arguments = getattr(trl, f"{kind}Config")(
         directory,
-        **{"max_steps": 3, "per_device_train_batch_size": 3, "learning_rate": 0.01},
+        **{"per_device_train_batch_size": 3, "learning_rate": 0.01},
         **{"use_cpu": True, "bf16": False, "gradient_checkpointing": False},
         **{"logging_steps": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True},
-        **options,
+        **{"max_steps": 3} | options,
     )
     return getattr(trl, f"{kind}Trainer")(
         str(directory),
@@ -51,11 +52,6 @@ def texts(*columns):
     rng = np.random.default_rng(0)
     lengths = {name: rng.integers(2, 8, 24) for name in columns}
     return {name: [" ".join(rng.choice(WORDS, n)) + " " for n in lengths[name]] for name in columns}
-
-
-def losses(trainer):
-    trainer.train()
-    return [step["loss"] for step in trainer.state.log_history if "loss" in step]
 
 
 RUNS = {
@@ -129,3 +125,24 @@ def test_the_packs_of_an_sft_trainer_stay_apart(tmp_path):
     trainer = build("SFT", tmp_path, texts("text"), packing=True, max_length=16)
     assert check_packing(trainer)
     assert check_packing(attach(trainer))
+
+
+@pytest.mark.parametrize("budget", [{"max_tokens": 32}, {"pack": 32}])
+def test_uneven_batches_of_an_sft_trainer_train_as_one_large_batch_does(budget, tmp_path):
+    rows = texts("prompt", "completion")
+    options = {"optim": "sgd", "gradient_accumulation_steps": 99, "max_steps": 2}
+    whole = build("SFT", tmp_path, rows, **options)
+    trainer = attach(build("SFT", tmp_path, rows, **options), **budget)
+    assert max(batch["input_ids"].numel() for batch in trainer.get_train_dataloader()) <= 32
+    assert losses(trainer) == pytest.approx(losses(whole), abs=1e-5)
+    assert weights(trainer) == pytest.approx(weights(whole), abs=1e-7)
+    evaluated = Dataset.from_dict(rows)
+    assert trainer.evaluate(evaluated)["eval_loss"] == pytest.approx(
+        whole.evaluate(evaluated)["eval_loss"]
+    )
+
+
+def test_preference_pairs_take_no_budget(tmp_path):
+    kind, rows, _ = RUNS["reward"]
+    with pytest.raises(ValueError, match="max_tokens can't be used with preference pairs"):
+        attach(build(kind, tmp_path, rows), max_tokens=32)

@@ -1,0 +1,51 @@
+"""Puts our collators and batching into a trainer that is already built."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+from fastcollate.trainer.budget import Budget
+from fastcollate.trainer.columns import warn_of_unread
+from fastcollate.trainer.replacement import guard_labels, replacement
+
+Trainer = TypeVar("Trainer")
+
+
+def attach(trainer: Trainer, *, max_tokens: int | None = None, pack: int | None = None) -> Trainer:
+    """Makes a `Trainer`, or trl's SFT, DPO or reward trainer, collate with fastcollate.
+
+    A stock collator is replaced by ours with the same settings. It reads Arrow in place and gets
+    the columns that it needs. Its masks are new in each epoch, the same in each evaluation, and
+    the same after resuming from a checkpoint. A second call replaces the first one's arguments.
+
+    >>> attach(Trainer(model, args, collator, rows), max_tokens=8192).train()  # doctest: +SKIP
+    >>> attach(DataCollatorWithPadding(tokenizer))
+    Traceback (most recent call last):
+    ValueError: attach takes a built trainer, not a DataCollatorWithPadding
+
+    Args:
+        trainer: A built trainer. It is changed, and returned.
+        max_tokens: Trains on batches of rows of similar length, with rows × padded width within
+            this, in place of `per_device_train_batch_size` rows.
+        pack: Trains on one pack of this capacity at a time instead. The model is checked for leaks.
+
+    Raises:
+        ValueError: The collator has no replacement, or the trainer can't take such batches.
+    """
+    _attach(trainer, Budget.of(max_tokens, pack))
+    return trainer
+
+
+def _attach(trainer: Any, budget: Budget | None) -> None:
+    if not hasattr(trainer, "data_collator") or not hasattr(trainer, "callback_handler"):
+        raise ValueError(f"attach takes a built trainer, not a {type(trainer).__name__}")
+    from fastcollate.trainer.attached import check_not_patched, install
+
+    check_not_patched(trainer)
+    collator = replacement(trainer.data_collator)
+    if budget is not None:
+        budget.check(trainer, collator)
+    warn_of_unread(trainer, collator)
+    guard_labels(trainer, collator)
+    trainer.data_collator = collator
+    install(trainer, budget)

@@ -1,0 +1,98 @@
+"""The methods by which an attached trainer differs from its class.
+
+They are a subclass's, since wrappers set on the object would refer back to it. The trainer, its
+model and its workers would then outlive `del trainer`, until the next garbage collection.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from fastcollate.trainer import loaders, weights
+from fastcollate.trainer.budget import Budget, read_in_place
+from fastcollate.trainer.progress import Progress
+from fastcollate.trainer.replacement import check_labels
+
+if TYPE_CHECKING:
+    from transformers import Trainer
+else:
+    Trainer = object
+
+
+@dataclass
+class _Attachment:
+    budget: Budget | None = None
+    progress: Progress = field(default_factory=Progress)
+    # The weights of the step's remaining batches, and that of the one being trained on.
+    waiting: deque[Any] = field(default_factory=deque)
+    weight: Any = None
+
+
+class Attached(Trainer):  # type: ignore[misc]
+    _fastcollate: _Attachment
+
+    def get_train_dataloader(self) -> Any:
+        run = loaders.for_training(self, super().get_train_dataloader, self._fastcollate.budget)
+        self._fastcollate.progress.next_run = run
+        return run.loader
+
+    def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        with loaders.for_evaluation(self):
+            return super().get_eval_dataloader(*args, **kwargs)
+
+    def get_test_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        with loaders.for_evaluation(self):
+            return super().get_test_dataloader(*args, **kwargs)
+
+    def _remove_unused_columns(self, *args: Any, **kwargs: Any) -> Any:
+        return read_in_place(super()._remove_unused_columns(*args, **kwargs))
+
+    def _reject_skip_prepare_without_labels(self, datasets: dict[str, Any], collator: Any) -> None:
+        check_labels(super()._reject_skip_prepare_without_labels, datasets, collator)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        batches, items = super().get_batch_samples(*args, **kwargs)
+        run = self._fastcollate.progress.run
+        found = weights.of(self, batches, run.mean_rows if run else None)
+        self._fastcollate.waiting = deque(found)
+        return batches, None if found else items
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        own = self._fastcollate
+        own.weight = own.waiting.popleft() if own.waiting else None
+        try:
+            return super().training_step(*args, **kwargs)
+        finally:
+            own.weight = None
+
+    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+        result, weight = super().compute_loss(*args, **kwargs), self._fastcollate.weight
+        return result if weight is None else weights.apply(result, weight)
+
+
+@cache
+def _subclass(kind: type) -> type:
+    # Trainers put their class's name into logs and model cards.
+    return type(kind.__name__, (Attached, kind), {"__module__": __name__, "_stock": kind})
+
+
+def check_not_patched(trainer: Any) -> None:
+    if names := vars(Attached).keys() & vars(trainer).keys():
+        raise ValueError(
+            f"trainer.{min(names)} was set on the object, and would hide the one that attach adds; "
+            "override it in a subclass instead"
+        )
+
+
+def install(trainer: Any, budget: Budget | None) -> None:
+    if not isinstance(trainer, Attached):
+        kind: type = type(trainer)
+        trainer.__class__ = _subclass(kind)
+        trainer._fastcollate = _Attachment()
+        trainer.add_callback(trainer._fastcollate.progress)
+    trainer._fastcollate.budget = budget
+    # Loaders with persistent workers are kept, and hold the collator that they were made with.
+    vars(trainer).pop("_eval_dataloaders", None)

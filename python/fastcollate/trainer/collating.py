@@ -1,0 +1,94 @@
+"""What a trainer's DataLoaders call in place of the collator, to decide each batch's masks."""
+
+from __future__ import annotations
+
+import copy
+import ctypes
+from multiprocessing.sharedctypes import RawArray
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from fastcollate.collators.objective import RandomCollator
+from fastcollate.masking.seeds import Draws, Turn, current_turn
+
+
+class _Evaluation(Turn):
+    def draw(self, seed: int | None, per_example: bool) -> Draws:
+        return super().draw(seed or 0, per_example=True)
+
+
+class Collating:
+    """For evaluation: a row's mask follows from its tokens, whatever the batch, rank or epoch."""
+
+    def __init__(self, collator: Any, hidden: list[str]) -> None:
+        """`hidden` are the columns that were kept for the collator alone."""
+        self.collator, self._hidden = collator, hidden
+
+    def __getattr__(self, name: str) -> Any:
+        """A subclass of the trainer may look at the collator while it makes a loader."""
+        if name == "collator" or name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.collator, name)
+
+    def __call__(self, rows: Any) -> Any:
+        return self._collate(rows, _Evaluation(seed=0, epoch=0, batch=0))
+
+    def _collate(self, rows: Any, turn: Turn) -> Any:
+        token = current_turn.set(turn)
+        try:
+            batch = self.collator(rows)
+        finally:
+            current_turn.reset(token)
+        for name in self._hidden:
+            batch.pop(name, None)
+        return batch
+
+
+class Training(Collating):
+    """Masks follow from the seed, the epoch and the batch's place, so resuming needs no count."""
+
+    def __init__(self, collator: Any, hidden: list[str], seed: int, rank: int, ranks: int) -> None:
+        super().__init__(collator, hidden)
+        self._seed, self._rank, self._ranks = seed, rank, ranks
+        # The passes begun, the epoch and its first batch. Persistent workers must see them change.
+        self._shared = RawArray(ctypes.c_int64, 3)
+        self._pass = self._made = 0
+        # The states of a collator that has its own, by the batches of the epoch made until then.
+        # accelerate reads ahead, so the latest is not the one for a checkpoint.
+        self._states: dict[int, Any] = {}
+
+    def begin(self, epoch: int, first: int, state: Any) -> None:
+        """Starts a pass at batch `first`, with the collator as `state` left it if there is one."""
+        if state is not None:
+            self.collator.load_state_dict(copy.deepcopy(state))
+        self._states = {first: self._own_state()}
+        if hasattr(self.collator, "set_epoch"):
+            self.collator.set_epoch(epoch)
+        if state is not None and first:
+            self.collator.load_state_dict(copy.deepcopy(state))
+        self._shared[:] = [self._shared[0] + 1, epoch, first]
+
+    def __call__(self, rows: Any) -> Any:
+        passes, epoch, first = self._shared[:]
+        if passes != self._pass:
+            self._pass, self._made = passes, 0
+        # Workers take batches in turn.
+        worker = get_worker_info()
+        number = first + (worker.id + self._made * worker.num_workers if worker else self._made)
+        batch = self._collate(rows, Turn(self._seed, epoch, number * self._ranks + self._rank))
+        self._made += 1
+        if passes and worker is None and (state := self._own_state()) is not None:
+            self._states[number + 1] = state
+        return batch
+
+    def state_after(self, batches: int) -> Any:
+        """The collator's own state once it had made so many. Earlier ones are forgotten."""
+        self._states = {made: kept for made, kept in self._states.items() if made >= batches}
+        return self._states[batches] if batches in self._states else self._own_state()
+
+    def _own_state(self) -> Any:
+        method = getattr(type(self.collator), "state_dict", RandomCollator.state_dict)
+        if method is RandomCollator.state_dict:
+            return None
+        return copy.deepcopy(self.collator.state_dict())

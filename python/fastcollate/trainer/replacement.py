@@ -1,0 +1,97 @@
+"""Our collator for each of the stock ones of transformers and trl."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from typing import Any
+
+from fastcollate import trl
+from fastcollate.collators.base import Collator
+from fastcollate.collators.default import DefaultDataCollator, default_data_collator
+from fastcollate.collators.flattening import DataCollatorWithFlattening
+from fastcollate.collators.language_modeling import DataCollatorForLanguageModeling
+from fastcollate.collators.multiple_choice import DataCollatorForMultipleChoice
+from fastcollate.collators.padding import DataCollatorWithPadding
+from fastcollate.collators.permutation import DataCollatorForPermutationLanguageModeling
+from fastcollate.collators.seq2seq import DataCollatorForSeq2Seq
+from fastcollate.collators.token_classification import DataCollatorForTokenClassification
+from fastcollate.collators.whole_words import DataCollatorForWholeWordMask
+
+_SFT, _STOCK = "trl.trainer.sft_trainer", "transformers.data.data_collator"
+_NAMESAKES = (
+    DataCollatorForLanguageModeling,
+    DataCollatorForMultipleChoice,
+    DataCollatorForPermutationLanguageModeling,
+    DataCollatorForSeq2Seq,
+    DataCollatorForTokenClassification,
+    DataCollatorForWholeWordMask,
+    DataCollatorWithFlattening,
+    DataCollatorWithPadding,
+    DefaultDataCollator,
+)
+# By the exact class, since a subclass may do anything.
+_REPLACEMENTS: dict[tuple[str, str], Any] = {
+    (_SFT, "DataCollatorForLanguageModeling"): trl.DataCollatorForLanguageModeling,
+    ("trl.trainer.dpo_trainer", "DataCollatorForPreference"): trl.DataCollatorForPreference,
+    ("trl.trainer.reward_trainer", "DataCollatorForPreference"): trl.DataCollatorForReward,
+    **{(_STOCK, ours.__name__): ours for ours in _NAMESAKES},
+}
+# Attributes of transformers' collators that say nothing about a torch batch.
+_NOT_SETTINGS = ("generator", "tf_experimental_compile")
+_GUARD = "_reject_skip_prepare_without_labels"
+
+
+def replacement(theirs: Any) -> Any:
+    if isinstance(theirs, Collator) or theirs is default_data_collator:
+        return theirs
+    kind = theirs if hasattr(theirs, "__qualname__") else type(theirs)
+    name = (kind.__module__, kind.__qualname__)
+    if name == (_STOCK, "default_data_collator"):
+        return default_data_collator
+    ours = None if isinstance(theirs, type) else _REPLACEMENTS.get(name)
+    if ours is None:
+        raise ValueError(
+            f"attach has no replacement for {'.'.join(name)}, only for the stock text collators of "
+            "transformers and trl; set trainer.data_collator to a fastcollate collator, or to a "
+            "subclass of one"
+        )
+    known = _field_names(ours)
+    if kind.__module__ == _STOCK:
+        # Its flattening collator has settings that are no fields.
+        fields = [key for key in vars(theirs) if key[0] != "_" and key not in _NOT_SETTINGS]
+        is_known = set(fields) <= set(known)
+    else:
+        fields = _field_names(theirs)
+        is_known = fields == known
+    if not is_known:
+        raise ValueError(
+            f"this {kind.__name__} has the fields {fields}, but ours has {known}, so the batches "
+            "might differ; set trainer.data_collator to a fastcollate collator yourself"
+        )
+    return ours(**{key: getattr(theirs, key) for key in fields})
+
+
+def _field_names(collator: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(collator)]
+
+
+def guard_labels(trainer: Any, collator: Any) -> None:
+    """trl has not checked the datasets if it was given our collator from the start."""
+    kind = getattr(trainer, "_stock", type(trainer))
+    if isinstance(collator, trl.DataCollatorForLanguageModeling) and hasattr(kind, _GUARD):
+        evaluated = trainer.eval_dataset
+        datasets = dict(evaluated) if isinstance(evaluated, dict) else {"eval": evaluated}
+        datasets["train"] = trainer.train_dataset
+        given = {name: rows for name, rows in datasets.items() if rows is not None}
+        check_labels(getattr(trainer, _GUARD), given, collator)
+
+
+def check_labels(guard: Any, datasets: dict[str, Any], collator: Any) -> None:
+    """trl refuses mask columns without labels, but only if the collator is of its own class.
+
+    Ours can't do so itself, since the trainer drops those columns first.
+    """
+    if isinstance(collator, trl.DataCollatorForLanguageModeling):
+        collator = sys.modules[_SFT].DataCollatorForLanguageModeling(collator.pad_token_id)
+    guard(datasets, collator)
