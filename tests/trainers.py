@@ -59,8 +59,8 @@ def build(folder, name, collator, data, dropout=0.0, kind=None, **options):
     defaults = {"num_train_epochs": 1, "per_device_train_batch_size": 4, "learning_rate": 0.01}
     defaults |= {"use_cpu": True, "logging_steps": 1, "save_strategy": "no", "report_to": []}
     defaults |= {"disable_tqdm": True, "dataloader_pin_memory": False}
-    trainer = kind(model(name, dropout), arguments(str(folder), **defaults | options), collator)
-    trainer.train_dataset = trainer.eval_dataset = data
+    arguments = arguments(str(folder), **defaults | options)
+    trainer = kind(model(name, dropout), arguments, collator, data, data)
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
 
@@ -132,6 +132,10 @@ def broken_and_unbroken(folder, run, data, resumed_from, **options):
 def runs_of_a_rank(folder, rank):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     os.environ.update(MASTER_ADDR="127.0.0.1")
+    # transformers 4.57 loads the optimizer onto "cpu:0", a place that torch does not know.
+    torch.serialization.register_package(
+        11, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None
+    )
     options = {"ddp_backend": "gloo", "ddp_find_unused_parameters": False}
     gc.freeze()  # Each `train` collects garbage, which would walk all that was imported.
     results = {}

@@ -13,6 +13,12 @@ ACCUMULATED = {"gradient_accumulation_steps": 2}
 CASES = {
     **{run: (run, rows(), ACCUMULATED) for run in RUNS},
     "workers": ("max_tokens", list(rows()), {"dataloader_num_workers": 2}),
+    "persistent": (
+        "pack",
+        rows(),
+        {"dataloader_num_workers": 1, "dataloader_persistent_workers": True},
+    ),
+    "evaluated": ("max_tokens", rows(8), {"eval_strategy": "steps", "eval_steps": 2}),
     "restored callbacks": ("rows", rows(), {"restore_callback_states_from_checkpoint": True}),
     "stream": ("rows", rows(40).to_iterable_dataset(), {"max_steps": 6}),
 }

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from accelerate.data_loader import prepare_data_loader
 from torch.utils.data import DataLoader
 from transformers.trainer_utils import seed_worker
@@ -54,6 +55,8 @@ def _prepared(trainer: Any, data: Any, sampler: Any, collate: Any) -> Any:
     if not is_dataset(data):
         collate = trainer._get_collator_with_removed_columns(collate, description="Training")
     workers = args.dataloader_num_workers
+    # Persistent workers draw their seed once a run, so a resumed run would shift its dropout.
+    generator = torch.Generator().manual_seed(args.seed)
     loader = DataLoader(
         data,
         batch_sampler=sampler,
@@ -61,6 +64,7 @@ def _prepared(trainer: Any, data: Any, sampler: Any, collate: Any) -> Any:
         num_workers=workers,
         pin_memory=args.dataloader_pin_memory,
         persistent_workers=args.dataloader_persistent_workers,
+        generator=generator if args.dataloader_persistent_workers else None,
         prefetch_factor=args.dataloader_prefetch_factor,
         multiprocessing_context=getattr(args, "dataloader_multiprocessing_context", None),
         worker_init_fn=partial(seed_worker, num_workers=workers, rank=args.process_index),
