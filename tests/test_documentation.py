@@ -54,7 +54,8 @@ def test_the_docstrings_of_a_module_are_true(source):
         pytest.importorskip("torch")
     names = {public: getattr(fastcollate, public) for public in fastcollate.__all__}
     names |= {"np": np, "tokenizer": shared("bert"), "t5_tokenizer": shared("t5")}
-    result = doctest.testmod(importlib.import_module(name), extraglobs=names)
+    module = importlib.import_module(name)
+    result = doctest.testmod(module, globs=names | vars(module))
     assert (result.failed, result.attempted > 0) == (0, True)
 
 

@@ -208,7 +208,13 @@ def test_a_subclass_with_its_own_init_and_helpers_works(bert):
         def __init__(self, tokenizer):
             self.tokenizer = tokenizer
 
-    assert Own(bert)(ROWS, "np")["perm_mask"].shape == (2, 2, 2)
+        def _pad(self, ids):
+            return [*ids, 0]
+
+        def _collate(self, rows):
+            return self([self._pad(row) for row in rows], "np")
+
+    assert Own(bert)._collate([[2000], [2001]])["perm_mask"].shape == (2, 2, 2)
 
 
 @pytest.fixture(scope="module")

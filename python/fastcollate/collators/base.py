@@ -33,22 +33,23 @@ class DataCollatorMixin:
 class Collator(DataCollatorMixin):
     """Serves every framework from one `_columns`.
 
-    It has no `__init__` or `__post_init__`, since users' dataclasses replace both.
+    It has no `__init__` or `__post_init__`, since users' dataclasses replace both. Private
+    methods avoid names such as `_pad` and `_collate`, which users give to helpers of their own.
     """
 
     def torch_call(self, features: Any) -> Batch:
-        return self._collate(features, "pt")
+        return self._finished_batch(features, "pt")
 
     def numpy_call(self, features: Any) -> Batch:
-        return self._collate(features, "np")
+        return self._finished_batch(features, "np")
 
     def tf_call(self, features: Any) -> Batch:
-        return self._collate(features, "tf")
+        return self._finished_batch(features, "tf")
 
     def jax_call(self, features: Any) -> Batch:
-        return self._collate(features, "jax")
+        return self._finished_batch(features, "jax")
 
-    def _collate(self, rows: Any, framework: str) -> Batch:
+    def _finished_batch(self, rows: Any, framework: str) -> Batch:
         try:
             return frameworks.deliver(self._columns(rows, framework), framework)
         except ValueError as error:

@@ -13,7 +13,7 @@ import numpy as np
 
 from fastcollate import _native, frameworks
 from fastcollate.collators import causal
-from fastcollate.collators.layout import Layout, PadValues, Task, count, layout_of
+from fastcollate.collators.layout import Layout, PadValues, Task, count
 from fastcollate.collators.objective import RandomCollator, widen
 from fastcollate.masking.tokens import Masking, mask_id, probability, replacement
 
@@ -77,15 +77,7 @@ class DataCollatorForLanguageModeling(RandomCollator):
         )
 
     def _layout(self) -> Layout:
-        return layout_of(
-            self.tokenizer,
-            self._warn_once,
-            multiple_of=self.pad_to_multiple_of,
-            buckets=self.pad_to_buckets,
-            pad_values=self.pad_values,
-            loss_mask=self.loss_mask,
-            fields=self.columns,
-        )
+        return self._layout_with(self.pad_values, self.loss_mask)
 
     def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
         task: Task = "objective_on_labels" if self.keep_labels else "objective"
@@ -93,7 +85,7 @@ class DataCollatorForLanguageModeling(RandomCollator):
             task = "relabelling"
         layout = self._layout()
         # transformers 4.57 masks in int64 for TensorFlow, and leaves the other columns in int32.
-        padded = self._pad(rows, layout, framework, task, is_long=bool(self.mlm))
+        padded = self._padded_rows(rows, layout, framework, task, is_long=bool(self.mlm))
         columns = padded.columns
         narrow = widen(columns, framework)
         if not self.mlm:
@@ -103,7 +95,7 @@ class DataCollatorForLanguageModeling(RandomCollator):
             self._call_hook(hook, padded, framework)
             narrow = None
         else:
-            self._mask(padded, framework)
+            self._mask_padded(padded, framework)
         columns.pop("special_tokens_mask", None)
         columns.pop("offset_mapping", None)
         if narrow is not None and narrow.kind == "i":
@@ -121,10 +113,12 @@ class DataCollatorForLanguageModeling(RandomCollator):
             return "tokens"
         return next((name for name in ("word_ids", "offset_mapping") if name in columns), "markers")
 
-    def _mask(self, padded: _native.Padded, framework: str) -> None:
+    def _mask_padded(self, padded: _native.Padded, framework: str) -> None:
         masking = self._masking(self._words(padded.columns))
         known = self._vocabulary(masking.words in ("markers", "budget"))
-        self._run(framework, lambda draws: _native.mask_tokens(padded, masking, known, draws))
+        self._with_draws(
+            framework, lambda draws: _native.mask_tokens(padded, masking, known, draws)
+        )
         if masking.words == "word_ids":
             del padded.columns["word_ids"]
 
@@ -158,11 +152,11 @@ class DataCollatorForLanguageModeling(RandomCollator):
         columns |= {name: column for name, column in optional.items() if column is not None}
         batch = _hooked.get()
         if batch is None or batch.columns["input_ids"].shape != given.shape:
-            self._mask(_native.Padded(columns), framework)
+            self._mask_padded(_native.Padded(columns), framework)
         else:
             for name in batch.columns.keys() & {"attention_mask", "word_ids"}:
                 columns[name] = batch.columns[name]
-            self._mask(batch.with_columns(columns), framework)
+            self._mask_padded(batch.with_columns(columns), framework)
         return columns["input_ids"].reshape(given.shape), columns["labels"].reshape(given.shape)
 
     def _call_hook(self, hook: Any, padded: _native.Padded, framework: str) -> None:

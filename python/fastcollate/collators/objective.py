@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -11,7 +11,7 @@ import numpy as np
 from fastcollate import _native, frameworks
 from fastcollate.batch import Batch
 from fastcollate.collators.base import Collator
-from fastcollate.collators.layout import Layout, Task
+from fastcollate.collators.layout import Layout, PadValues, Task, layout_of
 from fastcollate.collators.padder import pad_rows
 from fastcollate.masking import vocabulary
 from fastcollate.masking.seeds import Draws, Stream
@@ -25,15 +25,31 @@ _HOOKS = {"pt": "torch_mask_tokens", "np": "numpy_mask_tokens"}
 
 class ObjectiveCollator(Collator):
     tokenizer: Any
+    pad_to_multiple_of: int | None
+    pad_to_buckets: Sequence[int] | None
+    columns: Sequence[str] | None
 
-    def _pad(
+    def _layout_with(
+        self, pad_values: PadValues | None = None, loss_mask: str | None = None
+    ) -> Layout:
+        return layout_of(
+            self.tokenizer,
+            self._warn_once,
+            multiple_of=self.pad_to_multiple_of,
+            buckets=self.pad_to_buckets,
+            pad_values=pad_values,
+            fields=self.columns,
+            loss_mask=loss_mask,
+        )
+
+    def _padded_rows(
         self, rows: Any, layout: Layout, framework: str, task: Task, is_long: bool = False
     ) -> _native.Padded:
         warn = self._warn_once
         return pad_rows(self.tokenizer, rows, layout, framework, warn, task, None, is_long)
 
-    def _collate(self, rows: Any, framework: str) -> Batch:
-        batch = super()._collate(rows, framework)
+    def _finished_batch(self, rows: Any, framework: str) -> Batch:
+        batch = super()._finished_batch(rows, framework)
         # Bare rows on an accelerator give a batch there, as in transformers.
         if framework == "pt" and (type(rows) in (list, tuple) or hasattr(rows, "is_cpu")):
             first = rows[0]
@@ -105,7 +121,7 @@ class RandomCollator(ObjectiveCollator):
         """Continues from a `state_dict()` of a collator with the same seed."""
         self._stream.load_state_dict(state)
 
-    def _run(self, framework: str, kernel: Callable[[Draws], None]) -> None:
+    def _with_draws(self, framework: str, kernel: Callable[[Draws], None]) -> None:
         """Calls `kernel` with the next batch's random numbers, which are put back if it fails."""
         self._stream.spend(framework, self.per_example, kernel)
 

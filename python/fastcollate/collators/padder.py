@@ -67,7 +67,7 @@ class PaddingCollator(Collator):
             self.columns,
         )
 
-    def _pad(
+    def _padded_rows(
         self, rows: Any, framework: str, task: Task, label_pad: int | None = None
     ) -> dict[str, Any]:
         layout, warn = self._layout(), self._warn_once

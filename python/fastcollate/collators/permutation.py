@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from fastcollate import _native, frameworks
-from fastcollate.collators.layout import count, layout_of
+from fastcollate.collators.layout import count
 from fastcollate.collators.objective import RandomCollator, long_of
 from fastcollate.masking.tokens import mask_id, probability
 
@@ -35,14 +35,8 @@ class DataCollatorForPermutationLanguageModeling(RandomCollator):
     columns: Sequence[str] | None = None
 
     def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
-        layout = layout_of(
-            self.tokenizer,
-            self._warn_once,
-            multiple_of=self.pad_to_multiple_of,
-            buckets=self.pad_to_buckets,
-            fields=self.columns,
-        )
-        padded = self._pad(rows, layout, framework, "ids_only", is_long=True)
+        layout = self._layout_with()
+        padded = self._padded_rows(rows, layout, framework, "ids_only", is_long=True)
         if hook := self._overridden_hook(framework, DataCollatorForPermutationLanguageModeling):
             ids = frameworks.wrapper(framework)(padded.columns["input_ids"])
             return dict(zip(_COLUMNS, hook(ids), strict=True))
@@ -63,7 +57,7 @@ class DataCollatorForPermutationLanguageModeling(RandomCollator):
         span = count("max_span_length", self.max_span_length)
         options = (mask_id(self.tokenizer), float(self.plm_probability), span)
         known = self._vocabulary(with_words=False)
-        self._run(framework, lambda draws: _native.permute(padded, options, known, draws))
+        self._with_draws(framework, lambda draws: _native.permute(padded, options, known, draws))
         return {name: columns[name] for name in _COLUMNS}
 
     def torch_mask_tokens(self, inputs: Any) -> tuple[Any, ...]:

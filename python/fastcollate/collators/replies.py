@@ -9,7 +9,7 @@ from typing import Any
 
 from fastcollate import _native
 from fastcollate.collators.flattening import DataCollatorWithFlattening
-from fastcollate.collators.layout import PadValues, layout_of
+from fastcollate.collators.layout import PadValues
 from fastcollate.collators.objective import ObjectiveCollator, trimmed, widen
 from fastcollate.masking.spelling import Speller, marker_of_ids
 
@@ -63,20 +63,13 @@ class DataCollatorForCompletionOnlyLM(ObjectiveCollator):
         return self._cached(name, (speller, template), lambda: speller.marker(name, template))
 
     def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
-        layout = layout_of(
-            self.tokenizer,
-            self._warn_once,
-            multiple_of=self.pad_to_multiple_of,
-            buckets=self.pad_to_buckets,
-            pad_values=self.pad_values,
-            fields=self.columns,
-        )
+        layout = self._layout_with(self.pad_values)
         used = layout
         if self.padding_free:
             used = layout._replace(pad_id=0, adds_mask=True)
             # Bare rows get no attention mask, and flattening needs one.
             rows = _native.columns(rows, layout.fields, layout.main)
-        padded = self._pad(rows, used, framework, "relabelling")
+        padded = self._padded_rows(rows, used, framework, "relabelling")
         columns = padded.columns
         widen(columns, framework)
         padded = trimmed(padded, self.tokenizer, layout)

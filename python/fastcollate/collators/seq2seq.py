@@ -47,7 +47,7 @@ class DataCollatorForSeq2Seq(PaddingCollator):
 
     def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
         decodes = hasattr(self.model, "prepare_decoder_input_ids_from_labels")
-        columns = self._pad(
+        columns = self._padded_rows(
             rows, framework, "decoding" if decodes else "sequences", self.label_pad_token_id
         )
         labels = columns["labels"] = columns.pop("label" if "label" in columns else "labels", None)

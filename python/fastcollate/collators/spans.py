@@ -101,8 +101,12 @@ class DataCollatorForSpanCorruption(RandomCollator):
         eos_id = getattr(self.tokenizer, "eos_token_id", None)
         spans = Spans(*self._noise(), self._sentinels(), eos_id, layout.pad_id, layout.is_left)
         width = width_of(self.pad_to_multiple_of, self.pad_to_buckets)
-        padded = self._pad(rows, layout._replace(pad_id=0, adds_mask=False), framework, "ids_only")
+        padded = self._padded_rows(
+            rows, layout._replace(pad_id=0, adds_mask=False), framework, "ids_only"
+        )
         widen(padded.columns, framework)
         padded = trimmed(padded, self.tokenizer, layout)
-        self._run(framework, lambda draws: _native.corrupt_spans(padded, spans, width, draws))
+        self._with_draws(
+            framework, lambda draws: _native.corrupt_spans(padded, spans, width, draws)
+        )
         return {name: padded.columns[name] for name in ("input_ids", "attention_mask", "labels")}

@@ -34,7 +34,7 @@ class DataCollatorForTokenClassification(PaddingCollator):
     columns: Sequence[str] | None = None
 
     def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
-        columns = self._pad(rows, framework, "tagging", self.label_pad_token_id)
+        columns = self._padded_rows(rows, framework, "tagging", self.label_pad_token_id)
         # For TensorFlow, transformers 4.57 leaves the labels where the rows have them.
         if framework != "tf":
             move_last(columns, "label" if "label" in columns else "labels")

@@ -8,7 +8,7 @@ from typing import Any
 
 from fastcollate import _native, frameworks
 from fastcollate.collators.language_modeling import DataCollatorForLanguageModeling
-from fastcollate.collators.layout import count, layout_of
+from fastcollate.collators.layout import count
 from fastcollate.collators.objective import RandomCollator, widen
 from fastcollate.masking.tokens import Masking, mask_id, probability, replacement
 
@@ -56,15 +56,8 @@ class DataCollatorForWholeWordMask(RandomCollator):
         )
 
     def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
-        layout = layout_of(
-            self.tokenizer,
-            self._warn_once,
-            multiple_of=self.pad_to_multiple_of,
-            buckets=self.pad_to_buckets,
-            pad_values={"chinese_ref": -1},
-            fields=self.columns,
-        )
-        padded = self._pad(rows, layout, framework, "ids_only", is_long=True)
+        layout = self._layout_with({"chinese_ref": -1})
+        padded = self._padded_rows(rows, layout, framework, "ids_only", is_long=True)
         if padded.has_padding:
             self._warn_once(
                 "attention_mask",
@@ -77,7 +70,9 @@ class DataCollatorForWholeWordMask(RandomCollator):
         # An override gets the ids as they were, and is told which of them we chose.
         masking = self._masking() if hook is None else self._masking()._replace(masked=0, random=0)
         known = self._vocabulary(with_words=True)
-        self._run(framework, lambda draws: _native.mask_tokens(padded, masking, known, draws))
+        self._with_draws(
+            framework, lambda draws: _native.mask_tokens(padded, masking, known, draws)
+        )
         ids, labels = columns["input_ids"], columns["labels"]
         if hook is not None:
             wrap = frameworks.wrapper(framework)
