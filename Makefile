@@ -2,7 +2,7 @@
 PYTHON ?= python3
 TOOLS := .venv/tools/bin
 
-.PHONY: demo test lint format bench wheel clean
+.PHONY: demo test lint format bench build wheel clean
 .PRECIOUS: .venv/%/.installed
 
 demo: build-demo
@@ -35,12 +35,16 @@ wheel: $(TOOLS)/uv
 	$(TOOLS)/maturin build --release --interpreter $(PYTHON) --out dist
 
 clean:
-	rm -rf .venv target dist python/fastcollate/*.so
+	rm -rf .venv target dist
 
 # All the environments share one interpreter, so one build serves them.
-build-%: .venv/%/.installed
-	PYO3_PYTHON=$(CURDIR)/$(TOOLS)/python VIRTUAL_ENV=$(CURDIR)/.venv/$* PATH="$(CURDIR)/$(TOOLS):$$PATH" \
-		maturin develop --release --uv
+build: $(TOOLS)/uv
+	rm -rf target/wheel
+	$(TOOLS)/maturin build --release --interpreter $(TOOLS)/python --out target/wheel
+
+build-%: .venv/%/.installed build
+	$(TOOLS)/uv pip install --quiet --compile-bytecode --python .venv/$* \
+		--reinstall-package fastcollate target/wheel/*.whl
 
 # No environment, but packages that go before those of the one with torch. pytest still
 # finds the newer huggingface_hub's plugin there, so `test` turns it off.

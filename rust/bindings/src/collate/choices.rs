@@ -56,7 +56,7 @@ pub fn pad_choices<'py>(
                     return Err(uneven(&cells, row, count).into());
                 }
                 let advice = format!("give it one item for each of the {count} choices");
-                whole.push((&column.key, Dense::stacked(cells, Typing::Keep, &advice)?));
+                whole.push((&column.key, Dense::stacked(cells, Typing::Listed, &advice)?));
                 None
             }
             objects @ Content::Objects(_) => Some(objects),

@@ -54,7 +54,7 @@ pub fn stack<'py>(
         plans.push(match content {
             Content::Objects(list) => (&column.key, Planned::Ready(list.into_any())),
             Content::Numbers(cells) => {
-                (&column.key, Planned::Dense(Dense::stacked(cells, Typing::Keep, ADVICE)?))
+                (&column.key, Planned::Dense(Dense::stacked(cells, Typing::Listed, ADVICE)?))
             }
         });
     }
