@@ -1,4 +1,4 @@
-# Needs Python 3.10 or later, Rust and make. Everything else is installed under .venv/.
+# Needs Python 3.11 or later, Rust and make. Everything else is installed under .venv/.
 PYTHON ?= python3
 TOOLS := .venv/tools/bin
 
