@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastcollate import _native, frameworks
+from fastcollate.ranks import joined
 
 _USUAL_PADS = {"labels": -100, "label": -100, "label_ids": -100, "word_ids": -1}
 
@@ -107,8 +108,7 @@ def _read_cells(step: int, name: str, cells: Any) -> Column:
 
 def _exchange(part: dict[str, Column] | str) -> list[tuple[str, dict[str, Column]]]:
     parts: list[Any] = [part]
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
+    if distributed := joined():
         # Pickled here, so that an object that can't be is an error on every rank.
         try:
             payload = pickle.dumps(part)
@@ -154,12 +154,12 @@ def _join(name: str, column: Column, pad: float | None) -> Any:
     # `pad` picks a dtype that holds both the values and the pad value.
     dtype = _native.pad([np.zeros(1, column.steps[0].dtype)], pad, False, 1, None).dtype
     rows = sum(map(len, column.steps))
-    joined = np.full((rows, *map(max, zip(*shapes, strict=True))), pad, dtype)
+    padded = np.full((rows, *map(max, zip(*shapes, strict=True))), pad, dtype)
     start = 0
     for step in column.steps:
-        joined[(slice(start, start + len(step)), *map(slice, step.shape[1:]))] = step
+        padded[(slice(start, start + len(step)), *map(slice, step.shape[1:]))] = step
         start += len(step)
-    return joined
+    return padded
 
 
 def _order(by: str, whole: dict[str, Any]) -> Any:

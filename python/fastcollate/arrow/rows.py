@@ -13,6 +13,13 @@ if TYPE_CHECKING:
     from fastcollate.arrow.source import ArrowSource, InPlace
 
 
+def name_dataset_row(error: ValueError, numbers: NDArray[np.int64]) -> None:
+    """Adds, once, to an error about a row of a batch which of the dataset's `numbers` that is."""
+    found = re.match(r"row (\d+),", message := str(error))
+    if found and int(found[1]) < len(numbers) and not message.endswith("of the dataset)"):
+        error.args = (f"{message} (row {numbers[int(found[1])]} of the dataset)",)
+
+
 class _Unread:
     def __repr__(self) -> str:
         return "<a row of zero_copy that has not been read; pass list(rows)>"
@@ -37,10 +44,8 @@ class ArrowRows(list[Any]):
         return self._pending and self._pending[0].in_place(self._pending[1])
 
     def locate(self, error: ValueError) -> None:
-        """Adds to an error about a row of the batch which row of the dataset that is."""
-        if self._pending is not None and (found := re.match(r"row (\d+),", str(error))):
-            number = self._pending[1][int(found[1])]
-            error.args = (f"{error} (row {number} of the dataset)",)
+        if self._pending is not None:
+            name_dataset_row(error, self._pending[1])
 
     def _fill(self) -> None:
         if self._pending is not None:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import is_dataclass
 from typing import TYPE_CHECKING, Any
 
+from fastcollate.arrow.rows import name_dataset_row
 from fastcollate.collators.objective import RandomCollator
 from fastcollate.loader.progress import Position, Step
 from fastcollate.loader.sampler import BatchSampler
@@ -220,7 +220,7 @@ class Loader:
         try:
             batch = collate(rows)
         except ValueError as error:
-            _locate(error, step)
+            name_dataset_row(error, step.rows)
             raise
         finally:
             current_turn.reset(token)
@@ -246,13 +246,6 @@ class Loader:
             if failure is not None:
                 raise failure
             current = following if mover.overlaps else next(started, None)
-
-
-def _locate(error: ValueError, step: Step) -> None:
-    """Adds which row of the data a row of the batch is, unless Arrow's rows have already."""
-    found = re.match(r"row (\d+),", message := str(error))
-    if found and int(found[1]) < len(step.rows) and not message.endswith("of the dataset)"):
-        error.args = (f"{message} (row {step.rows[int(found[1])]} of the dataset)",)
 
 
 def _mover(device: Any, collator: Any) -> Mover:

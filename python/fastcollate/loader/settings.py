@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import numbers
-import sys
 from dataclasses import dataclass
 from typing import Any
+
+from fastcollate.ranks import joined
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,7 @@ def limits(
 
 def place(rank: int | None, world_size: int | None) -> tuple[int, int]:
     """The rank and the world size, with torch.distributed's for those not given."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
+    if distributed := joined():
         world_size = distributed.get_world_size() if world_size is None else world_size
         if rank is None and world_size != 1:
             rank = distributed.get_rank()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import sys
 import warnings
 import zlib
 from collections import deque
@@ -20,6 +19,7 @@ from fastcollate.loader.dealing import Hand, LeftOver
 from fastcollate.loader.progress import Position, Progress, Step
 from fastcollate.loader.settings import Settings, flag, whole
 from fastcollate.loader.streams import Stream, Window, own
+from fastcollate.ranks import joined
 
 WINDOW_ROWS = 10_000
 # Rows that are neither sorted nor shuffled need not be held for long, and may be large.
@@ -218,9 +218,8 @@ def _is_sharded(data: Any, sharded: Any, world_size: int) -> bool:
         )
     elif not sharded:
         return False
-    distributed = sys.modules.get("torch.distributed")
-    is_joined = distributed and distributed.is_available() and distributed.is_initialized()
-    if not (distributed and is_joined and distributed.get_world_size() == world_size):
+    distributed = joined()
+    if not (distributed and distributed.get_world_size() == world_size):
         raise ValueError(
             f"ranks with a stream each stop together through torch.distributed, which has no "
             f"group of {world_size}; call init_process_group first, or give all ranks the whole "

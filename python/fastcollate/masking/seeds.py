@@ -25,6 +25,7 @@ from typing import Any
 import numpy as np
 
 from fastcollate import _native
+from fastcollate.ranks import joined
 
 # The generator's key, and the batch's number, or `None` to let each row's tokens decide.
 Draws = tuple[int, int, int | None]
@@ -139,8 +140,7 @@ class Stream:
         return copy
 
     def _rank(self) -> int | None:
-        distributed = sys.modules.get("torch.distributed")
-        if distributed and distributed.is_available() and distributed.is_initialized():
+        if distributed := joined():
             return int(distributed.get_rank())
         named = os.environ.get("RANK")
         return int(named) if named and self._inherited_rank is None else self._inherited_rank
