@@ -1,6 +1,12 @@
-"""Padding as a careful user would write it without a collator."""
+"""Padding without a collator: as a careful user would write it, and at the machine's limit."""
 
+import functools
+import importlib.util
+import subprocess
+import sysconfig
+import tempfile
 from itertools import chain
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -38,3 +44,18 @@ def numpy_by_row(rows):
             line[: len(cell)] = cell
         batch[name] = torch.from_numpy(column)
     return batch
+
+
+@functools.cache
+def limit():
+    """`limit.c` as a collator, compiled for this very CPU."""
+    includes = [f"-I{sysconfig.get_path('include')}", f"-I{np.get_include()}"]
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).with_name("limit.c"), Path(folder, "limit.so")
+        flags = ["-O3", "-march=native", "-DNDEBUG", "-shared", "-fPIC"]
+        subprocess.run(["cc", *flags, *includes, source, "-o", library], check=True)
+        module = importlib.util.module_from_spec(
+            importlib.util.spec_from_file_location("limit", library)
+        )
+    pad, wrap = module.pad, torch.from_numpy
+    return lambda rows: pad(rows, wrap)

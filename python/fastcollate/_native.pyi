@@ -1,11 +1,12 @@
 """Types of the Rust extension. Private: the public API is `fastcollate.__all__`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fastcollate.batch import Batch
 from fastcollate.collators.flattening import DataCollatorWithFlattening
 from fastcollate.collators.layout import Layout, Task, Width
 from fastcollate.collators.spans import Spans
@@ -36,6 +37,10 @@ class Spelling:
     def __init__(self, tokens: Sequence[bytes]) -> None: ...
     def marker(self, text: bytes) -> Marker: ...
 
+def use_baseline(only: bool) -> None: ...
+def wrap_arrays(
+    columns: dict[str, Any], wrap: Callable[[Any], Any], batch_type: type[Batch]
+) -> Batch: ...
 def pad(
     rows: Any, pad_value: Any, is_left: bool, multiple_of: int, dtype: np.dtype[Any] | None
 ) -> NDArray[Any]: ...

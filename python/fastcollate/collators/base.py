@@ -27,7 +27,12 @@ class DataCollatorMixin:
 
     def __call__(self, features: Any, return_tensors: str | None = None) -> Any:
         chosen = self.return_tensors if return_tensors is None else return_tensors
-        return getattr(self, _CALLS[frameworks.name_of(chosen)])(features)
+        if chosen == "pt":
+            return self.torch_call(features)  # type: ignore[attr-defined]
+        return self._call_for(chosen, features)
+
+    def _call_for(self, return_tensors: Any, features: Any) -> Any:
+        return getattr(self, _CALLS[frameworks.name_of(return_tensors)])(features)
 
 
 class Collator(DataCollatorMixin):

@@ -9,6 +9,8 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from fastcollate.collators.pad_token import pad_id_of
+
 # What the labels are. `Task` in the bindings explains each.
 Task = Literal[
     "any",
@@ -92,19 +94,12 @@ def layout_of(
     fields: Sequence[str] | None = None,
     loss_mask: str | None = None,
 ) -> Layout:
-    try:
-        pad_id = tokenizer.pad_token_id
-    except AttributeError:
-        if not callable(getattr(tokenizer, "pad", None)):
-            raise ValueError(
-                f"a {type(tokenizer).__name__} has no pad_token_id; pass a tokenizer, "
-                "such as processor.tokenizer"
-            ) from None
-        pad_id = None
+    pad_id = pad_id_of(tokenizer)
     if padding is True and max_length is None and not truncation:
         pads, fixed, cut = True, None, None
     else:
         pads, fixed, cut = _limits(tokenizer, warn, padding, max_length, truncation)
+    side = getattr(tokenizer, "padding_side", "right")
     names = getattr(tokenizer, "model_input_names", ("input_ids", "attention_mask"))
     # As `Layout(...)`, without the cost of its Python constructor.
     return tuple.__new__(
@@ -113,9 +108,11 @@ def layout_of(
             names[0],
             None if pad_id is None or pad_id < 0 else pad_id,
             getattr(tokenizer, "pad_token_type_id", 0),
-            is_left("padding_side", getattr(tokenizer, "padding_side", "right")),
+            side != "right" and is_left("padding_side", side),
             "attention_mask" in names,
-            width_of(multiple_of, buckets, pads, fixed),
+            (pads, fixed, None, 1)
+            if multiple_of is None and buckets is None
+            else width_of(multiple_of, buckets, pads, fixed),
             fixed is not None and max_length is None,
             cut,
             None if pad_values is None else dict(pad_values),

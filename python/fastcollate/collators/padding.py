@@ -7,7 +7,6 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from fastcollate.collators import sequences
-from fastcollate.collators.base import move_last
 from fastcollate.collators.layout import PadValues
 from fastcollate.collators.padder import PaddingCollator
 from fastcollate.padding import pad_as_given
@@ -41,14 +40,14 @@ class DataCollatorWithPadding(PaddingCollator):
     pad_values: PadValues | None = None
     columns: Sequence[str] | None = None
 
-    def __call__(self, features: Any, return_tensors: str | None = None) -> Any:
-        if return_tensors is None and self.return_tensors is None:
-            rows = list(features) if hasattr(features, "__next__") else features
-            layout = self._layout()
-            if sequences.has_groups(rows, layout):
-                return sequences.as_lists(self._columns(rows, "np"))
-            return _name_labels(pad_as_given(self.tokenizer, rows, layout, self._warn_once))
-        return super().__call__(features, return_tensors)
+    def _call_for(self, return_tensors: Any, features: Any) -> Any:
+        if return_tensors is not None:
+            return super()._call_for(return_tensors, features)
+        rows = list(features) if hasattr(features, "__next__") else features
+        layout = self._layout()
+        if sequences.has_groups(rows, layout):
+            return sequences.as_lists(self._columns(rows, "np"))
+        return _name_labels(pad_as_given(self.tokenizer, rows, layout, self._warn_once))
 
     def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
         layout, warn = self._layout(), self._warn_once
@@ -56,6 +55,8 @@ class DataCollatorWithPadding(PaddingCollator):
 
 
 def _name_labels(columns: dict[str, Any]) -> dict[str, Any]:
-    move_last(columns, "label", "labels")
-    move_last(columns, "label_ids", "labels")
+    if "label" in columns:
+        columns["labels"] = columns.pop("label")
+    if "label_ids" in columns:
+        columns["labels"] = columns.pop("label_ids")
     return columns

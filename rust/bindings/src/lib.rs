@@ -12,6 +12,9 @@ mod transfer;
 
 use pyo3::prelude::*;
 
+#[cfg(any(PyPy, GraalPy, Py_LIMITED_API))]
+compile_error!("fastcollate reads lists in place, so it needs CPython and its full C API");
+
 #[pymodule]
 mod _native {
     #[pymodule_export]
@@ -26,6 +29,7 @@ mod _native {
             stack::stack,
         },
         counter::fetch_add,
+        framework::wrap_arrays,
         input::arrow::ArrowNumbers,
         objectives::{
             causal::{causal_labels, hide_labels},
@@ -39,6 +43,12 @@ mod _native {
         transfer::{shrink, unshrink},
     };
     use pyo3::prelude::*;
+
+    /// For tests and benchmarks: whether to do without the widest vectors.
+    #[pyfunction]
+    fn use_baseline(only: bool) {
+        fastcollate_core::simd::use_baseline(only);
+    }
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {

@@ -12,6 +12,7 @@ use pyo3::types::{PyDict, PyList, PyString};
 use super::options::{Layout, Task};
 use super::rules::{ATTENTION, Frame, objective_typing};
 use super::tokens::Tokens;
+use super::usual;
 use crate::error::Result;
 use crate::framework::Framework;
 use crate::input::cells::Cells;
@@ -19,7 +20,8 @@ use crate::input::table::{Content, Table};
 use crate::input::value::scalar;
 use crate::output::{Dense, Output};
 
-/// A padded batch, with what an objective needs to know of it.
+/// A padded batch, with what an objective needs to know of it. Without one, only `columns` and
+/// `ambiguous` are sure to be set.
 #[pyclass(frozen, module = "fastcollate._native")]
 pub struct Padded {
     /// NumPy arrays, and lists for the columns that are not numbers.
@@ -59,9 +61,10 @@ impl Padded {
     }
 
     /// The same rows in the same places, with other columns.
-    pub fn with_columns(&self, columns: Py<PyDict>) -> Self {
+    pub fn with_columns(&self, columns: Py<PyDict>) -> Result<Self> {
         let (ragged, ambiguous) = (self.ragged.clone(), self.ambiguous.clone());
-        Self { columns, extents: self.extents.clone(), ragged, ambiguous, ..*self }
+        let extents = self.extents.as_ref().map(|all| try_collect(all.iter().copied()));
+        Ok(Self { columns, extents: extents.transpose()?, ragged, ambiguous, ..*self })
     }
 }
 
@@ -102,6 +105,11 @@ pub fn pad_columns<'py>(
     is_long: bool,
 ) -> Result<Padded> {
     let table = Table::read(rows, layout.naming())?;
+    if task == Task::Any
+        && let Some(columns) = usual::pad(&table, &layout, framework.dtypes().int)?
+    {
+        return Ok(Padded::new(columns.unbind()));
+    }
     let main = table.require(layout.main.to_str()?)?;
     let labels =
         if !task.has_objective() && table.get("label").is_some() { "label" } else { "labels" };
@@ -284,7 +292,7 @@ fn plan_square(mask: Cells<'_>, width: usize) -> Result<Dense<'_>> {
     Dense::stacked(mask, Typing::Keep, ADVICE)
 }
 
-fn write_mask<T: Element>(mask: &mut [T], pieces: &[Piece]) {
+pub fn write_mask<T: Element>(mask: &mut [T], pieces: &[Piece]) {
     let one = T::from_scalar(Scalar::Bool(true)).unwrap_or(T::zeroed());
     let width = mask.len() / pieces.len();
     for (line, piece) in mask.chunks_exact_mut(width.max(1)).zip(pieces) {

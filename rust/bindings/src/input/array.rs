@@ -1,7 +1,9 @@
 //! Reads NumPy arrays in place.
 
+use std::ffi::{c_int, c_long};
+
 use fastcollate_core::element::{DType, f16};
-use numpy::npyffi::{_PyArray_GET_ITEM_DATA, NpyTypes, get_type_object};
+use numpy::npyffi::{_PyArray_GET_ITEM_DATA, NPY_TYPES, NpyTypes, get_type_object};
 use numpy::{
     PY_ARRAY_API, PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods, dtype,
 };
@@ -10,26 +12,17 @@ use pyo3::prelude::*;
 use pyo3::{ffi, intern};
 
 /// `None` for strings, objects, complex numbers, dates, long doubles and extension types.
+#[inline(always)]
 pub fn dtype_of(descriptor: &Bound<'_, PyArrayDescr>) -> Option<DType> {
-    const FIRST_EXTENSION_TYPE: i32 = 256;
-    if !(0..FIRST_EXTENSION_TYPE).contains(&descriptor.num()) {
-        return None;
+    use DType::{Bool, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64};
+    const LONG: [DType; 2] = if size_of::<c_long>() == 8 { [I64, U64] } else { [I32, U32] };
+    /// In the order of `NPY_TYPES`, which is part of NumPy's ABI.
+    const BY_NUMBER: [DType; 13] =
+        [Bool, I8, U8, I16, U16, I32, U32, LONG[0], LONG[1], I64, U64, F32, F64];
+    match descriptor.num() {
+        number if number == NPY_TYPES::NPY_HALF as c_int => Some(F16),
+        number => BY_NUMBER.get(usize::try_from(number).ok()?).copied(),
     }
-    Some(match (descriptor.kind(), descriptor.itemsize()) {
-        (b'b', 1) => DType::Bool,
-        (b'i', 1) => DType::I8,
-        (b'i', 2) => DType::I16,
-        (b'i', 4) => DType::I32,
-        (b'i', 8) => DType::I64,
-        (b'u', 1) => DType::U8,
-        (b'u', 2) => DType::U16,
-        (b'u', 4) => DType::U32,
-        (b'u', 8) => DType::U64,
-        (b'f', 2) => DType::F16,
-        (b'f', 4) => DType::F32,
-        (b'f', 8) => DType::F64,
-        _ => return None,
-    })
 }
 
 pub fn descriptor(py: Python<'_>, of: DType) -> Bound<'_, PyArrayDescr> {
@@ -84,7 +77,10 @@ pub fn with_bytes<R>(
     bytes.map(read).ok_or_else(|| PyValueError::new_err("NumPy made no contiguous copy of a row"))
 }
 
-fn plain_bytes<'a>(array: &'a Bound<'_, PyUntypedArray>, dtype: DType) -> Option<&'a [u8]> {
+/// The array's own bytes, if they are as [`with_bytes`] gives them. No Python code may run while
+/// they are in use.
+#[inline(always)]
+pub fn plain_bytes<'a>(array: &'a Bound<'_, PyUntypedArray>, dtype: DType) -> Option<&'a [u8]> {
     let descriptor = array.dtype();
     let is_native = descriptor.is_native_byteorder() != Some(false);
     if !is_native || !array.is_c_contiguous() || dtype_of(&descriptor) != Some(dtype) {

@@ -1,5 +1,6 @@
 //! A column of numbers: each cell with its shape, before any is copied.
 
+use std::iter::once_with;
 use std::ops::Range;
 
 use fastcollate_core::Error;
@@ -8,11 +9,13 @@ use fastcollate_core::error::try_vec;
 use fastcollate_core::flatten::real_runs;
 use fastcollate_core::shape::Shape;
 use fastcollate_core::typing::Leaf;
-use numpy::PyUntypedArrayMethods;
+use numpy::{PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::prelude::*;
 
-use super::copy::{Fault, Leniency, copy};
+use super::array::{dtype_of, plain_bytes};
+use super::copy::{Fault, Leniency, copy, copy_plain};
 use super::value::Value;
-use super::{prefetch, pylong};
+use super::{prefetch, pylist};
 use crate::error::Result;
 
 pub struct Cells<'py> {
@@ -41,18 +44,6 @@ fn is_numeric(name: &str) -> bool {
     ) || name.ends_with("_mask")
 }
 
-/// The shape and the leaf of the commonest cells: one flat run of numbers.
-#[inline(always)]
-fn flat(value: &Value<'_>) -> Option<(Shape, Leaf)> {
-    let (length, leaf) = match value {
-        Value::Items(items) => (pylong::length_if_ints(items)?, Leaf::Python(Kind::Int)),
-        Value::Array(array, _, leaf) if array.ndim() == 1 => (array.shape()[0], *leaf),
-        Value::Arrow(run) => (run.length(), run.leaf()?),
-        _ => return None,
-    };
-    Shape::flat(length).filter(|_| length > 0).zip(Some(leaf))
-}
-
 impl<'py> Cells<'py> {
     pub fn new(name: &str, rows: usize) -> Result<Self> {
         // A tokenizer's `word_ids()` has `None` for special tokens.
@@ -61,23 +52,54 @@ impl<'py> Cells<'py> {
         Ok(Self { name: name.into(), shapes, leaves: Vec::new(), none, values })
     }
 
+    /// Does what [`Self::push`] does for the commonest cells, at a fraction of its cost: a list that
+    /// starts with an integer, or a flat array. False for any other.
+    #[inline(always)]
+    pub fn push_plain(&mut self, object: &Bound<'py, PyAny>) -> bool {
+        if let Some(length) = pylist::length_if_ints(object) {
+            return self
+                .push_flat(length, Leaf::Python(Kind::Int), || Value::Items(object.clone()));
+        }
+        let Ok(array) = object.cast::<PyUntypedArray>() else { return false };
+        match (array.shape(), dtype_of(&array.dtype()), self.none) {
+            (&[length], Some(dtype), None) => {
+                let leaf = Leaf::Array(dtype);
+                self.push_flat(length, leaf, || Value::Array(array.clone(), dtype, leaf))
+            }
+            _ => false,
+        }
+    }
+
+    #[inline(always)]
+    fn push_flat(&mut self, length: usize, leaf: Leaf, value: impl FnOnce() -> Value<'py>) -> bool {
+        let Some(shape) = Shape::flat(length).filter(|_| length > 0) else { return false };
+        self.note(leaf);
+        // Unlike `push`, `extend` builds the item in place. Reading back a value that was just
+        // written to the stack in parts stalls the CPU.
+        self.shapes.extend(once_with(|| shape));
+        self.values.extend(once_with(value));
+        true
+    }
+
     /// Adds the next row's cell. Its shape is that of its first items; `copy` checks the rest.
     #[inline(always)]
-    pub fn push(&mut self, mut value: Value<'py>) -> Result<Holds<'py>> {
-        if self.none.is_some() {
-            value =
-                value.without_nans().map_err(|fault| fault.at(self.values.len(), &self.name))?;
+    pub fn push(&mut self, value: &Value<'py>) -> Result<Holds<'py>> {
+        if let Value::Arrow(run) = value
+            && let Some(leaf) = run.leaf()
+            && self.push_flat(run.length(), leaf, || Value::Arrow(run.clone()))
+        {
+            return Ok(Holds::Numbers);
         }
-        let (shape, holds) = if let Some((shape, leaf)) = flat(&value) {
-            self.note(leaf);
-            (shape, Holds::Numbers)
-        } else {
-            let mut shape = Shape::default();
-            let holds = self
-                .descend(&value, &mut shape)
-                .map_err(|f| f.at(self.values.len(), &self.name))?;
-            (shape, holds)
-        };
+        self.push_any(value.clone()).map_err(|fault| fault.at(self.values.len(), &self.name))
+    }
+
+    #[inline(never)]
+    fn push_any(&mut self, mut value: Value<'py>) -> std::result::Result<Holds<'py>, Fault> {
+        if self.none.is_some() {
+            value = value.without_nans()?;
+        }
+        let mut shape = Shape::default();
+        let holds = self.descend(&value, &mut shape)?;
         self.shapes.push(shape);
         self.values.push(value);
         Ok(holds)
@@ -181,13 +203,13 @@ impl<'py> Cells<'py> {
             for at in 0..count {
                 let item =
                     value.item(at).map_err(|fault| fault.at(row * count + at, &self.name))?;
-                parts.push(item)?;
+                parts.push(&item)?;
             }
         }
         Ok(parts)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn copy<T: Element>(
         &self,
         row: usize,
@@ -195,13 +217,20 @@ impl<'py> Cells<'py> {
         out: &mut [T],
         leniency: Leniency,
     ) -> std::result::Result<(), Fault> {
-        copy(&self.values[row], &self.shapes[row], take, out, leniency)
+        let (value, shape) = (&self.values[row], &self.shapes[row]);
+        if shape.depth() == 1 && copy_plain(value, shape.length(), take.start, out) {
+            return Ok(());
+        }
+        copy(value, shape, take, out, leniency)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn prefetch(&self, row: usize) {
         match &self.values[row] {
-            Value::Items(items) => pylong::prefetch(items),
+            Value::Items(items) => pylist::prefetch(items),
+            Value::Array(array, dtype, _) => {
+                plain_bytes(array, *dtype).into_iter().for_each(prefetch::start_of);
+            }
             Value::Arrow(run) => {
                 run.bytes().iter().for_each(|(bytes, _)| prefetch::start_of(bytes));
             }

@@ -49,6 +49,14 @@ impl<'py> Column<'py> {
         Self { key, name, source }
     }
 
+    /// Each row's object, unless the numbers are Arrow's or row 0 lacks the key.
+    pub fn cells(&self) -> Option<&[Bound<'py, PyAny>]> {
+        match &self.source {
+            Source::Objects(cells) => Some(cells),
+            _ => None,
+        }
+    }
+
     /// The cells that are Python objects other than `None`.
     fn objects(&self) -> impl Iterator<Item = &Bound<'py, PyAny>> {
         let cells = match &self.source {
@@ -122,25 +130,22 @@ impl<'py> Column<'py> {
     /// The cells, and what to say of the first that holds something other than numbers.
     fn read(&self) -> Result<(Cells<'py>, Option<Error>)> {
         self.check_complete()?;
-        match &self.source {
-            Source::Objects(objects) => {
-                self.describe(objects.iter().enumerate().map(|(row, object)| {
-                    Value::of(object).map_err(|fault| fault.at(row, &self.name))
-                }))
-            }
-            Source::Values(values) => self.describe(values.iter().cloned().map(Ok)),
-            Source::Stray(..) => self.describe(std::iter::empty()),
-        }
-    }
-
-    fn describe(
-        &self,
-        values: impl ExactSizeIterator<Item = Result<Value<'py>>>,
-    ) -> Result<(Cells<'py>, Option<Error>)> {
-        let mut cells = Cells::new(&self.name, values.len())?;
-        let mut error = None;
-        for (row, value) in values.enumerate() {
-            if let (Holds::Other(found), None) = (cells.push(value?)?, &error) {
+        let rows = match &self.source {
+            Source::Objects(objects) => objects.len(),
+            Source::Values(values) => values.len(),
+            Source::Stray(..) => 0,
+        };
+        let (mut cells, mut error) = (Cells::new(&self.name, rows)?, None);
+        for row in 0..rows {
+            let holds = match &self.source {
+                Source::Objects(objects) if !cells.push_plain(&objects[row]) => {
+                    let value = Value::of(&objects[row]);
+                    cells.push(&value.map_err(|fault| fault.at(row, &self.name))?)?
+                }
+                Source::Values(values) => cells.push(&values[row])?,
+                _ => continue,
+            };
+            if let (Holds::Other(found), None) = (holds, &error) {
                 let problem = format!("expected numbers, found {}", found.describe());
                 error = Some(Error::cell(row, &self.name, problem));
             }

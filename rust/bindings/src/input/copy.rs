@@ -12,8 +12,8 @@ use fastcollate_core::{Error, with_element};
 use numpy::PyUntypedArrayMethods;
 use pyo3::prelude::*;
 
-use super::array::with_bytes;
-use super::pylong::read_run;
+use super::array::{plain_bytes, with_bytes};
+use super::pylist::read_run;
 use super::value::Value;
 use crate::error::Failure;
 
@@ -74,7 +74,31 @@ impl Leniency {
     }
 }
 
+/// Does what [`copy`] does for the commonest cells, at a fraction of its cost for each cell: a list
+/// of plain numbers, or a flat array of the output's dtype. False for any other.
+#[inline(always)]
+pub fn copy_plain<T: Element>(
+    value: &Value<'_>,
+    length: usize,
+    start: usize,
+    out: &mut [T],
+) -> bool {
+    match value {
+        Value::Items(items) => !out.is_empty() && read_run(items, length, start, out) == out.len(),
+        Value::Array(array, ..) if array.shape() == [length] => {
+            let Some(bytes) = plain_bytes(array, T::DTYPE) else { return false };
+            let Some(source) = bytemuck::cast_slice(bytes).get(start..start + out.len()) else {
+                return false;
+            };
+            out.copy_from_slice(source);
+            true
+        }
+        _ => false,
+    }
+}
+
 /// Copies the items `take` of `value`, which should have `shape`, into `out`, which they fill.
+#[inline(never)]
 pub fn copy<T: Element>(
     value: &Value<'_>,
     shape: &Shape,
@@ -96,7 +120,9 @@ pub fn copy<T: Element>(
             if is_sequence && value.length() == Some(shape.length()) =>
         {
             let done = match value {
-                Value::Items(items) if shape.depth() == 1 => read_run(items, take.start, out),
+                Value::Items(items) if shape.depth() == 1 => {
+                    read_run(items, shape.length(), take.start, out)
+                }
                 Value::Arrow(run) if shape.depth() == 1 => match run.bytes() {
                     Some((bytes, dtype)) => return copy_bytes(bytes, dtype, &take, out, leniency),
                     None => 0,
@@ -159,7 +185,7 @@ fn copy_items<T: Element>(
         }
         done += 1;
         if let (Value::Items(items), 0) = (value, item.depth()) {
-            done += read_run(items, take.start + done, &mut out[done..]);
+            done += read_run(items, shape.length(), take.start + done, &mut out[done..]);
         }
     }
     Ok(())

@@ -15,9 +15,10 @@ pub fn line<T>(address: *const T) {
 }
 
 /// Fetches the first lines of `values`. The CPU then sees the pattern, and fetches the rest.
-#[inline]
+#[inline(always)]
 pub fn start_of<T>(values: &[T]) {
-    for offset in (0..size_of_val(values).min(8 * LINE)).step_by(LINE) {
-        line(values.as_ptr().cast::<u8>().wrapping_add(offset));
+    // Counting the lines of a short row would cost more than fetching a few past its end.
+    for nth in 0..8 {
+        line(values.as_ptr().cast::<u8>().wrapping_add(nth * LINE));
     }
 }

@@ -1,21 +1,18 @@
 //! Reads Python's integers from memory, which is several times faster than the C API.
 //!
-//! This is the only file that knows CPython's layouts. Other interpreters, versions that it was
-//! not written for and free-threaded builds read nothing here, and take the C API for every item.
+//! This is the only file that knows their layout. Free-threaded builds, and versions that it was
+//! not written for, ask the C API.
 
-pub use imp::{length_if_ints, prefetch, read_run, verify_layout};
+pub use imp::{is_readable, positive, small_int, verify_layout};
 
-#[cfg(not(any(PyPy, GraalPy, Py_GIL_DISABLED, Py_LIMITED_API, Py_3_16)))]
+#[cfg(not(any(Py_GIL_DISABLED, Py_3_16)))]
 mod imp {
+    use std::hint::select_unpredictable;
     use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-    use fastcollate_core::element::{Element, Kind, Scalar};
-    use fastcollate_core::simd::vectorized;
     use pyo3::ffi::{self, PyObject};
     use pyo3::prelude::*;
     use pyo3::types::PyList;
-
-    use crate::input::prefetch;
 
     static IS_VERIFIED: AtomicBool = AtomicBool::new(false);
 
@@ -24,148 +21,68 @@ mod imp {
     struct Long {
         header: PyObject,
         /// Until 3.11 the count of digits, negated for a negative number. From 3.12 that count
-        /// above three bits, of which the lowest two say positive (0), zero (1) or negative (2).
+        /// above three bits: a flag that says nothing of the value, and two that say positive (0),
+        /// zero (1) or negative (2).
         tag: isize,
         digit: u32,
     }
 
-    /// The value of an `int` of at most one digit.
+    /// An exact `int`'s sign, if it has at most one digit.
     ///
     /// # Safety
-    /// `object` is a live object, and the thread holds the GIL.
+    /// `object` is a live object.
     #[inline(always)]
-    unsafe fn small_int(object: *mut PyObject) -> Option<i64> {
-        let long = object.cast::<Long>();
-        // SAFETY: every object has a type, and an exact `int` has a tag. The digit is read only if
-        // the tag says that there is one: zero's may be unset or absent.
-        unsafe {
-            if (*object).ob_type != &raw mut ffi::PyLong_Type {
+    unsafe fn sign(object: *mut PyObject) -> Option<isize> {
+        // SAFETY: every object has a type, and an exact `int` has a tag.
+        let tag = unsafe {
+            if ffi::PyLong_CheckExact(object) == 0 {
                 return None;
             }
-            // The third bit is a flag that says nothing of the value.
-            let (tag, [positive, zero, negative]) = if cfg!(Py_3_12) {
-                ((*long).tag & !4, [8, 1, 10])
-            } else {
-                ((*long).tag, [1, 0, -1])
-            };
-            if tag == positive {
-                return Some((*long).digit.into());
-            }
-            rarely();
-            if tag == negative {
-                Some(-i64::from((*long).digit))
-            } else {
-                (tag == zero).then_some(0)
-            }
+            (*object.cast::<Long>()).tag
+        };
+        if cfg!(Py_3_12) {
+            (tag.cast_unsigned() < 2 << 3).then_some(1 - (tag & 3))
+        } else {
+            (-1..=1).contains(&tag).then_some(tag)
         }
     }
 
-    #[cold]
-    #[inline(always)]
-    fn rarely() {}
-
-    /// # Safety
-    /// As for [`small_int`].
-    #[inline(always)]
-    unsafe fn number<T: Element>(object: *mut PyObject) -> Option<T> {
-        // SAFETY: the caller vouches for the object; a float's value is read only from a float.
-        unsafe {
-            match const { T::DTYPE.kind() } {
-                Kind::Bool if object == ffi::Py_True() => T::from_scalar(Scalar::Bool(true)),
-                Kind::Bool => (object == ffi::Py_False()).then(T::zeroed),
-                Kind::Float if ffi::PyFloat_CheckExact(object) != 0 => {
-                    T::from_scalar(Scalar::Float(ffi::PyFloat_AS_DOUBLE(object)))
-                }
-                _ => T::from_scalar(Scalar::Int(small_int(object)?)),
-            }
-        }
-    }
-
-    /// The items of a list or tuple; none for any other object.
+    /// The value of an `int` from 1 to 2^30 - 1, as nearly every id is.
     ///
     /// # Safety
-    /// No Python code may run while the slice is in use, since it could resize the list.
+    /// `object` is a live object, and [`is_readable`] holds.
     #[inline(always)]
-    unsafe fn items<'a>(sequence: &'a Bound<'_, PyAny>) -> &'a [*mut PyObject] {
-        let object = sequence.as_ptr();
-        // SAFETY: each layout is read only after its type was checked. Both hold `ob_size` items;
-        // an empty list's pointer may be null, and is not used.
+    pub unsafe fn positive(object: *mut PyObject) -> Option<i64> {
+        let long = object.cast::<Long>();
+        let (bits, one_digit) = if cfg!(Py_3_12) { (!4, 1 << 3) } else { (!0, 1) };
+        // SAFETY: the tag is read only from an `int`, and the digit only if the tag counts one.
         unsafe {
-            let first = if ffi::PyList_Check(object) != 0 {
-                (*object.cast::<ffi::PyListObject>()).ob_item
-            } else if ffi::PyTuple_Check(object) != 0 {
-                (&raw mut (*object.cast::<ffi::PyTupleObject>()).ob_item).cast()
-            } else {
-                return &[];
-            };
-            match ffi::Py_SIZE(object).cast_unsigned() {
-                0 => &[],
-                len => std::slice::from_raw_parts(first, len),
-            }
+            let is_positive =
+                ffi::PyLong_CheckExact(object) != 0 && (*long).tag & bits == one_digit;
+            is_positive.then(|| (*long).digit.into())
         }
     }
 
-    const BLOCK: usize = 16;
-
-    /// Copies items from `start` on, for as long as they are plain numbers that fit. Returns how
-    /// many it copied; the caller reads the next one through the C API and calls again.
-    pub fn read_run<T: Element>(sequence: &Bound<'_, PyAny>, start: usize, out: &mut [T]) -> usize {
-        // SAFETY: nothing below calls into Python.
-        let items = unsafe { items(sequence) }.get(start..start + out.len());
-        let Some(items) = items.filter(|_| IS_VERIFIED.load(Relaxed)) else { return 0 };
-        // SAFETY: the sequence keeps its items alive, and `Bound` proves that the GIL is held.
-        let read = |object| unsafe { number::<T>(object) };
-        vectorized(
-            #[inline(always)]
-            || {
-                let mut done = 0;
-                for (block, slots) in items.chunks_exact(BLOCK).zip(out.chunks_exact_mut(BLOCK)) {
-                    prefetch::line(block.as_ptr().wrapping_add(4 * BLOCK));
-                    prefetch::line(block.as_ptr().wrapping_add(4 * BLOCK + BLOCK / 2));
-                    // Masks and labels are long runs of one object: compare pointers, read it once.
-                    let first = block[0];
-                    let differences =
-                        || block.iter().fold(0, |all, item| all | (item.addr() ^ first.addr()));
-                    if first == block[BLOCK - 1] && differences() == 0 {
-                        let Some(value) = read(first) else { return done };
-                        slots.fill(value);
-                    } else {
-                        // Two integers share a line, and a row's were mostly allocated in order.
-                        if let Some(ahead) = items.get(done + 2 * BLOCK..done + 3 * BLOCK) {
-                            ahead.iter().step_by(2).for_each(|&item| prefetch::line(item));
-                        }
-                        for (at, (slot, &item)) in slots.iter_mut().zip(block).enumerate() {
-                            let Some(value) = read(item) else { return done + at };
-                            *slot = value;
-                        }
-                    }
-                    done += BLOCK;
-                }
-                for (slot, &item) in out[done..].iter_mut().zip(&items[done..]) {
-                    let Some(value) = read(item) else { break };
-                    *slot = value;
-                    done += 1;
-                }
-                done
-            },
-        )
-    }
-
-    /// The length of a list or tuple whose first item is an exact `int`.
-    #[inline]
-    pub fn length_if_ints(sequence: &Bound<'_, PyAny>) -> Option<usize> {
-        // SAFETY: nothing here calls into Python, and the sequence keeps its items alive.
+    /// The value of an `int` of at most one digit. It does not branch on the sign, since a tagger's
+    /// labels mix -100, 0 and 1 in no order that a CPU could predict.
+    ///
+    /// # Safety
+    /// As for [`positive`].
+    #[inline(always)]
+    pub unsafe fn small_int(object: *mut PyObject) -> Option<i64> {
+        static ZERO: u32 = 0;
+        // SAFETY: the object is an `int`. Zero's digit, which may be unset or absent, is not read.
         unsafe {
-            let items = items(sequence);
-            (ffi::PyLong_CheckExact(*items.first()?) != 0).then_some(items.len())
+            let sign = sign(object)?;
+            let digit = &raw const (*object.cast::<Long>()).digit;
+            let digit = *select_unpredictable(sign == 0, &raw const ZERO, digit);
+            Some(sign as i64 * i64::from(digit))
         }
     }
 
-    /// Fetches the pointers that a sequence starts with.
-    #[inline]
-    pub fn prefetch(sequence: &Bound<'_, PyAny>) {
-        // SAFETY: nothing here calls into Python.
-        prefetch::start_of(unsafe { items(sequence) });
+    #[inline(always)]
+    pub fn is_readable() -> bool {
+        IS_VERIFIED.load(Relaxed)
     }
 
     /// Turns direct reading on if it agrees with the C API.
@@ -178,27 +95,40 @@ mod imp {
             [0, 1, -1, -100, 256, 257, 50_256, (1 << 30) - 1, 1 << 30, -(1 << 30), i64::MAX];
         let agrees = PyList::new(py, samples)?.iter().zip(samples).all(|(object, value)| {
             // SAFETY: `object` is alive, and an `int` is large enough for all that is read.
-            let found = unsafe { small_int(object.as_ptr()) };
-            found == (value.abs() < 1 << 30).then_some(value)
+            let found = unsafe { (small_int(object.as_ptr()), positive(object.as_ptr())) };
+            let small = (value.abs() < 1 << 30).then_some(value);
+            found == (small, small.filter(|&value| value > 0))
         });
         IS_VERIFIED.store(agrees, Relaxed);
         Ok(agrees)
     }
 }
 
-#[cfg(any(PyPy, GraalPy, Py_GIL_DISABLED, Py_LIMITED_API, Py_3_16))]
+#[cfg(any(Py_GIL_DISABLED, Py_3_16))]
 mod imp {
+    use pyo3::ffi::{self, PyObject};
     use pyo3::prelude::*;
 
-    pub fn read_run<T>(_: &Bound<'_, PyAny>, _: usize, _: &mut [T]) -> usize {
-        0
+    pub use small_int as positive;
+
+    /// The value of an exact `int` that fits.
+    ///
+    /// # Safety
+    /// `object` is a live object, and the thread is attached to the interpreter.
+    #[inline(always)]
+    pub unsafe fn small_int(object: *mut PyObject) -> Option<i64> {
+        let mut overflow = 0;
+        // SAFETY: given an exact `int`, the call runs no Python code and sets no error.
+        let value = unsafe {
+            (ffi::PyLong_CheckExact(object) != 0)
+                .then(|| ffi::PyLong_AsLongLongAndOverflow(object, &raw mut overflow))
+        };
+        value.filter(|_| overflow == 0)
     }
 
-    pub fn length_if_ints(_: &Bound<'_, PyAny>) -> Option<usize> {
-        None
+    pub fn is_readable() -> bool {
+        true
     }
-
-    pub fn prefetch(_: &Bound<'_, PyAny>) {}
 
     #[allow(clippy::unnecessary_wraps)]
     pub fn verify_layout(_: Python<'_>) -> PyResult<bool> {

@@ -5,10 +5,13 @@ use fastcollate_core::error::try_vec;
 use numpy::PyReadonlyArray1;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyInt, PyList, PyMapping, PyString, PyTuple, PyType};
+use pyo3::types::{
+    PyDict, PyFrozenSet, PyInt, PyList, PyMapping, PySet, PyString, PyTuple, PyType,
+};
 
 use super::arrow::ArrowNumbers;
 pub use super::column::{Column, Content};
+use super::pydict::take_in_order;
 use super::value::describe;
 use crate::error::Result;
 
@@ -79,7 +82,12 @@ impl<'py> Table<'py> {
     fn of_columns(mapping: &Bound<'py, PyMapping>) -> Result<Self> {
         let mut table = Self { rows: 0, columns: Vec::new(), is_bare: false };
         for key in mapping.keys()? {
-            let cells = snapshot(&mapping.get_item(&key)?, &format!("column '{key}'"))?;
+            let cells = mapping.get_item(&key)?;
+            if cells.is_instance_of::<PySet>() || cells.is_instance_of::<PyFrozenSet>() {
+                let problem = "a set, whose order is not the rows'; give a list";
+                return Err(Error::column(&key.to_string(), problem).into());
+            }
+            let cells = snapshot(&cells, &format!("column '{key}'"))?;
             if let Some(first) = table.columns.first().filter(|_| cells.len() != table.rows) {
                 let problem =
                     format!("{} rows, but '{}' has {}", cells.len(), first.name, table.rows);
@@ -113,8 +121,8 @@ impl<'py> Table<'py> {
                     .map(|_| try_vec(rows.len()))
                     .collect::<std::result::Result<_, _>>()?;
             }
-            let mut found = 0;
-            for (key, column) in keys.iter().zip(&mut cells) {
+            let mut found = take_in_order(row, &keys, &mut cells);
+            for (key, column) in keys.iter().zip(&mut cells).skip(found) {
                 let cell = row.get_item(key)?;
                 found += usize::from(cell.is_some());
                 column.push(cell.unwrap_or_else(|| py.None().into_bound(py)));
@@ -167,12 +175,18 @@ fn note_strays<'py>(
     Ok(())
 }
 
+/// Text and mappings can be iterated too, but would give letters or keys.
+fn has_items(object: &Bound<'_, PyAny>) -> bool {
+    let is_other = object.is_instance_of::<PyString>() || object.cast::<PyMapping>().is_ok();
+    !is_other && object.try_iter().is_ok()
+}
+
 /// The items of an iterable, held so that no Python code can take them away.
 pub fn snapshot<'py>(items: &Bound<'py, PyAny>, what: &str) -> Result<Vec<Bound<'py, PyAny>>> {
     let copy;
     let list = if let Ok(list) = items.cast_exact::<PyList>() {
         list
-    } else if items.is_instance_of::<PyString>() || items.try_iter().is_err() {
+    } else if !has_items(items) {
         let problem = format!("{what} must be a sequence of rows, not {}", describe(items));
         return Err(Error::Batch(problem).into());
     } else {

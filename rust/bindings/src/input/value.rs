@@ -110,8 +110,17 @@ impl<'py> Value<'py> {
     pub fn without_nans(self) -> Result<Self, Fault> {
         let Self::Array(array, DType::F32 | DType::F64, _) = &self else { return Ok(self) };
         let numpy = array.py().import("numpy")?;
-        let filled = numpy.call_method1("nan_to_num", (array, true, -1))?;
-        Self::of(&filled.call_method1("astype", ("int64",))?)
+        let is_nan = numpy.call_method1("isnan", (array,))?;
+        let filled = numpy.call_method1("where", (is_nan, -1, array))?;
+        let filled = filled.cast::<PyUntypedArray>().map_err(PyErr::from)?;
+        let misfit = with_bytes(filled, DType::F64, |bytes| {
+            let values = bytemuck::cast_slice(bytes).iter().copied();
+            values.map(Scalar::Float).find(|&value| !DType::I64.holds(value))
+        })?;
+        match misfit {
+            Some(value) => Err(Fault::Misfit(value)),
+            None => Self::of(&filled.call_method1("astype", ("int64",))?),
+        }
     }
 
     /// How many items a sequence has now; `None` for anything else.

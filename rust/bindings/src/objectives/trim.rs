@@ -10,7 +10,7 @@ use crate::error::Result;
 #[pyfunction]
 pub fn trim(py: Python<'_>, padded: &Padded, pad_id: i64, is_left: bool) -> Result<Padded> {
     let extents: Result<_> = with_view!(py, padded, view => run(&view, pad_id, is_left));
-    Ok(Padded { extents: Some(extents?), ..padded.with_columns(padded.columns.clone_ref(py)) })
+    Ok(Padded { extents: Some(extents?), ..padded.with_columns(padded.columns.clone_ref(py))? })
 }
 
 fn run<T: Id>(view: &View<'_, T>, pad_id: i64, is_left: bool) -> Result<Vec<[usize; 2]>> {

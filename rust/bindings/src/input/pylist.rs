@@ -1,0 +1,179 @@
+//! Reads the numbers of a list or tuple in place, without taking a reference to each.
+
+use fastcollate_core::element::{Element, Kind, Scalar};
+use fastcollate_core::simd::vectorized;
+use pyo3::ffi::{self, PyObject};
+use pyo3::prelude::*;
+use pyo3::sync::critical_section::with_critical_section;
+
+use super::{prefetch, pylong};
+
+type Item = *mut PyObject;
+
+const BLOCK: usize = 16;
+
+/// Calls `read` with the items of a list or tuple, or with none for any other object. They are
+/// alive, and no thread changes them.
+///
+/// # Safety
+/// `read` runs no Python code, which could resize the list.
+#[inline(always)]
+unsafe fn with_items<R>(sequence: &Bound<'_, PyAny>, read: impl FnOnce(&[Item]) -> R) -> R {
+    let object = sequence.as_ptr();
+    // With a GIL this locks nothing. Without one, every change to a list takes the same lock.
+    with_critical_section(
+        sequence,
+        #[inline(always)]
+        || {
+            // SAFETY: the items are asked only of a list or tuple, which has `Py_SIZE` of them.
+            // An empty list's pointer may be null, and is not used.
+            read(unsafe {
+                let is_items = ffi::PyList_Check(object) != 0 || ffi::PyTuple_Check(object) != 0;
+                match if is_items { ffi::Py_SIZE(object).cast_unsigned() } else { 0 } {
+                    0 => &[],
+                    len => std::slice::from_raw_parts(ffi::PySequence_Fast_ITEMS(object), len),
+                }
+            })
+        },
+    )
+}
+
+/// # Safety
+/// `item` is a live object, and `pylong::is_readable` holds.
+#[inline(always)]
+unsafe fn number<T: Element>(item: Item) -> Option<T> {
+    // SAFETY: the caller vouches for the object; a float's value is read only from a float.
+    unsafe {
+        match const { T::DTYPE.kind() } {
+            Kind::Bool if item == ffi::Py_True() => T::from_scalar(Scalar::Bool(true)),
+            Kind::Bool => (item == ffi::Py_False()).then(T::zeroed),
+            Kind::Float if ffi::PyFloat_CheckExact(item) != 0 => {
+                T::from_scalar(Scalar::Float(ffi::PyFloat_AS_DOUBLE(item)))
+            }
+            _ => T::from_scalar(Scalar::Int(pylong::small_int(item)?)),
+        }
+    }
+}
+
+/// Reads items for as long as they are plain numbers that fit, and returns how many were.
+///
+/// # Safety
+/// As for [`number`], for each item.
+#[inline(always)]
+unsafe fn read_each<T: Element>(items: &[Item], out: &mut [T]) -> usize {
+    for (at, (slot, &item)) in out.iter_mut().zip(items).enumerate() {
+        // SAFETY: the caller vouches for the item.
+        let Some(value) = (unsafe { number(item) }) else { return at };
+        *slot = value;
+    }
+    items.len()
+}
+
+/// Reads a block of the two commonest sorts; `None` for any other.
+///
+/// # Safety
+/// As for [`number`], for each item of `block`.
+#[inline(always)]
+unsafe fn read_block<T: Element>(
+    block: &[Item; BLOCK],
+    ahead: &[Item; BLOCK],
+    out: &mut [T; BLOCK],
+) -> Option<()> {
+    // Masks and labels are long runs of one object: compare pointers, and read it once.
+    let first = block[0];
+    let differences = || block.iter().fold(0, |all, item| all | (item.addr() ^ first.addr()));
+    // Objects are aligned, so this asks for no difference; `== 0` compiles to slower shuffles.
+    if first == block[BLOCK - 1] && differences() < align_of::<PyObject>() {
+        // SAFETY: the caller vouches for the item.
+        *out = [unsafe { number(first) }?; BLOCK];
+        return Some(());
+    }
+    for at in 0..BLOCK {
+        // Two integers share a line. Prefetches in one burst would cost a quarter of this loop.
+        if at % 2 == 0 {
+            prefetch::line(ahead[at]);
+        }
+        // SAFETY: as above.
+        out[at] = unsafe {
+            match const { T::DTYPE.kind() } {
+                Kind::Int => T::from_scalar(Scalar::Int(pylong::positive(block[at])?))?,
+                _ => number(block[at])?,
+            }
+        };
+    }
+    Some(())
+}
+
+/// As [`read_each`], a block at a time.
+///
+/// # Safety
+/// As for [`number`], for each item.
+#[inline(always)]
+unsafe fn read_blocks<T: Element>(items: &[Item], out: &mut [T]) -> usize {
+    let Some(last) = items.len().checked_sub(BLOCK) else {
+        // SAFETY: the caller vouches for the items.
+        return unsafe { read_each(items, out) };
+    };
+    let out = &mut out[..items.len()];
+    let mut start = 0;
+    loop {
+        let block_at = |at: usize| &items[at..].as_chunks().0[0];
+        let (block, ahead) = (block_at(start), block_at(last.min(start + 2 * BLOCK)));
+        let slots = &mut out[start..].as_chunks_mut().0[0];
+        prefetch::line(block.as_ptr().wrapping_add(4 * BLOCK));
+        prefetch::line(block.as_ptr().wrapping_add(4 * BLOCK + BLOCK / 2));
+        // SAFETY: as above.
+        let read = unsafe {
+            if read_block(block, ahead, slots).is_some() { BLOCK } else { read_each(block, slots) }
+        };
+        if read < BLOCK || start == last {
+            return start + read;
+        }
+        // The last block overlaps the one before it, which is cheaper than a loop over the rest.
+        start = last.min(start + BLOCK);
+    }
+}
+
+/// Copies items from `start` on, for as long as they are plain numbers that fit. Returns how many
+/// it copied; the caller reads the next one through the C API and calls again. It copies none if the
+/// sequence no longer has `length` items.
+#[inline]
+pub fn read_run<T: Element>(
+    sequence: &Bound<'_, PyAny>,
+    length: usize,
+    start: usize,
+    out: &mut [T],
+) -> usize {
+    // SAFETY: reading plain numbers runs no Python code, and it is done only if the layout is known.
+    unsafe {
+        with_items(
+            sequence,
+            #[inline(always)]
+            |all| match all.get(start..start + out.len()) {
+                Some(items) if all.len() == length && pylong::is_readable() => vectorized(
+                    #[inline(always)]
+                    move || read_blocks(items, out),
+                ),
+                _ => 0,
+            },
+        )
+    }
+}
+
+/// The length of a list or tuple whose first item is an exact `int`.
+#[inline(always)]
+pub fn length_if_ints(sequence: &Bound<'_, PyAny>) -> Option<usize> {
+    // SAFETY: looking at a live item's type runs no Python code.
+    unsafe {
+        with_items(sequence, |items| {
+            (ffi::PyLong_CheckExact(*items.first()?) != 0).then_some(items.len())
+        })
+    }
+}
+
+/// Fetches the pointers that a sequence starts with.
+#[inline(always)]
+pub fn prefetch(sequence: &Bound<'_, PyAny>) {
+    // SAFETY: a prefetch runs no Python code.
+    unsafe { with_items(sequence, prefetch::start_of) }
+}
