@@ -38,9 +38,6 @@ class Spelling:
     def marker(self, text: bytes) -> Marker: ...
 
 def use_baseline(only: bool) -> None: ...
-def wrap_arrays(
-    columns: dict[str, Any], wrap: Callable[[Any], Any], batch_type: type[Batch]
-) -> Batch: ...
 def pad(
     rows: Any, pad_value: Any, is_left: bool, multiple_of: int, dtype: np.dtype[Any] | None
 ) -> NDArray[Any]: ...
@@ -59,6 +56,13 @@ def pad_columns(
     label_pad: int | None = None,
     is_long: bool = False,
 ) -> Padded: ...
+def pad_usual(
+    rows: list[Any],
+    layout: Layout,
+    framework: str,
+    wrap: Callable[[Any], Any],
+    batch_type: type[Batch],
+) -> Batch | None: ...
 def pad_choices(rows: Any, layout: Layout, framework: str) -> Padded: ...
 def flatten(
     rows: Any,

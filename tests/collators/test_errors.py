@@ -57,6 +57,8 @@ def test_a_bad_cell_is_named_and_the_collator_works_afterwards(bert, ids, messag
         ([{"text": "a"}], r"column 'input_ids': missing; the rows have \[\"text\"\]"),
         ([([1, 2], [1, 1])], r"columns=\(\.\.\.\)"),
         ({"input_ids": [[1], [2]], "label": [0]}, "column 'label': 1 rows, but 'input_ids' has 2"),
+        ({"input_ids": [[1], [2]], "label": {0, 1}}, "column 'label': a set"),
+        ({"input_ids": [[1]], "query": {"input_ids": [[1]]}}, "column 'query' must be a sequence"),
     ],
 )
 def test_a_bad_batch_is_named(bert, rows, message):

@@ -10,6 +10,7 @@ from fastcollate import _native
 from fastcollate.collators import own_pad
 from fastcollate.collators.layout import Layout
 from fastcollate.collators.parts import Parts, depth
+from fastcollate.collators.traits import home_of
 
 _MASK = "attention_mask"
 # Feature extractors give float32 and an int32 mask to every framework. Those are JAX's types.
@@ -38,10 +39,7 @@ def pad_audio(extractor: Any, parts: Parts, layout: Layout) -> dict[str, Any]:
 def _pads_in_its_own_way(extractor: Any) -> bool:
     methods = (getattr(extractor, name, None) for name in ("pad", "_pad", "_truncate"))
     stock = "transformers.feature_extraction_sequence_utils"
-    return any(
-        method is not None and getattr(method, "__globals__", {}).get("__name__") != stock
-        for method in methods
-    )
+    return any(method is not None and home_of(method) != stock for method in methods)
 
 
 def _unwrapped(cells: Any, axes: int) -> Any:

@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from fastcollate.collators.pad_token import pad_id_of
+from fastcollate.collators.traits import traits_of
 
 # What the labels are. `Task` in the bindings explains each.
 Task = Literal[
@@ -94,20 +94,18 @@ def layout_of(
     fields: Sequence[str] | None = None,
     loss_mask: str | None = None,
 ) -> Layout:
-    pad_id = pad_id_of(tokenizer)
+    pad_id, pad_type_id, side, names = traits_of(tokenizer)
     if padding is True and max_length is None and not truncation:
         pads, fixed, cut = True, None, None
     else:
         pads, fixed, cut = _limits(tokenizer, warn, padding, max_length, truncation)
-    side = getattr(tokenizer, "padding_side", "right")
-    names = getattr(tokenizer, "model_input_names", ("input_ids", "attention_mask"))
     # As `Layout(...)`, without the cost of its Python constructor.
     return tuple.__new__(
         Layout,
         (
             names[0],
-            None if pad_id is None or pad_id < 0 else pad_id,
-            getattr(tokenizer, "pad_token_type_id", 0),
+            pad_id,
+            pad_type_id,
             side != "right" and is_left("padding_side", side),
             "attention_mask" in names,
             (pads, fixed, None, 1)

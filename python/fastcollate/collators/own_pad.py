@@ -11,6 +11,7 @@ import numpy as np
 
 from fastcollate import _native
 from fastcollate.collators.layout import Layout, Task
+from fastcollate.collators.traits import BASE, home_of
 
 Columns = dict[str, list[Any]]
 
@@ -30,12 +31,7 @@ def is_overridden(tokenizer: Any) -> bool:
 
 @lru_cache(maxsize=64)
 def _differ_from_stock(pad: Any, pad_one: Any) -> bool:
-    def is_stock(method: Any) -> bool:
-        # A wrapper copies the name of what it wraps, but not its globals.
-        module = getattr(method, "__globals__", {}).get("__name__")
-        return method is None or module == "transformers.tokenization_utils_base"
-
-    return pad is not None and not (is_stock(pad) and is_stock(pad_one))
+    return pad is not None and any(m is not None and home_of(m) != BASE for m in (pad, pad_one))
 
 
 def is_called_for(rows: Any, task: Task) -> bool:

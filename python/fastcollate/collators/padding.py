@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from fastcollate.collators import sequences
+from fastcollate import _native, frameworks
+from fastcollate.batch import Batch
+from fastcollate.collators import own_pad, sequences
+from fastcollate.collators.base import move_last
 from fastcollate.collators.layout import PadValues
 from fastcollate.collators.padder import PaddingCollator
 from fastcollate.padding import pad_as_given
@@ -49,14 +52,22 @@ class DataCollatorWithPadding(PaddingCollator):
             return sequences.as_lists(self._columns(rows, "np"))
         return _name_labels(pad_as_given(self.tokenizer, rows, layout, self._warn_once))
 
+    def _finished_batch(self, rows: Any, framework: str) -> Batch:
+        # The shortcut gives the same batch as the general way, or none.
+        if type(rows) is list and not own_pad.is_overridden(self.tokenizer):
+            layout, wrap = self._layout(), frameworks.wrapper(framework)
+            batch = _native.pad_usual(rows, layout, framework, wrap, Batch)
+            if batch is not None:
+                frameworks.introduce()
+                return batch
+        return super()._finished_batch(rows, framework)
+
     def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
         layout, warn = self._layout(), self._warn_once
         return _name_labels(sequences.pad_sequences(self.tokenizer, rows, layout, framework, warn))
 
 
 def _name_labels(columns: dict[str, Any]) -> dict[str, Any]:
-    if "label" in columns:
-        columns["labels"] = columns.pop("label")
-    if "label_ids" in columns:
-        columns["labels"] = columns.pop("label_ids")
+    move_last(columns, "label", "labels")
+    move_last(columns, "label_ids", "labels")
     return columns

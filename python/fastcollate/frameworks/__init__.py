@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from fastcollate import _native
 from fastcollate.batch import Batch
 from fastcollate.frameworks import trees
 
@@ -64,6 +63,8 @@ def introduce() -> None:
 def deliver(columns: dict[str, Any], framework: str) -> Batch:
     """A batch with the arrays of `columns` as tensors, and all else as it is."""
     wrap = wrapper(framework)
-    if len(sys.modules) != _modules_seen:
-        introduce()
-    return _native.wrap_arrays(columns, wrap, Batch)
+    introduce()
+    for name, column in columns.items():
+        if type(column) is np.ndarray:
+            columns[name] = wrap(column)
+    return Batch(columns)

@@ -1,11 +1,9 @@
-//! What each framework gets: its dtypes, and its tensors.
+//! The dtypes that each framework gets.
 
 use fastcollate_core::element::DType::{F32, F64, I32, I64};
 use fastcollate_core::typing::{Dtypes, Leaf};
-use numpy::PyUntypedArray;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Framework {
@@ -44,19 +42,4 @@ impl FromPyObject<'_, '_> for Framework {
             other => Err(PyValueError::new_err(format!("no framework is named {other:?}"))),
         }
     }
-}
-
-/// Makes a `batch_type` of the columns, with each NumPy array passed through `wrap`.
-#[pyfunction]
-pub fn wrap_arrays<'py>(
-    columns: &Bound<'py, PyDict>,
-    wrap: &Bound<'py, PyAny>,
-    batch_type: &Bound<'py, PyAny>,
-) -> PyResult<Bound<'py, PyDict>> {
-    let batch = batch_type.call0()?.cast_into::<PyDict>()?;
-    for (name, column) in columns {
-        let is_array = column.is_exact_instance_of::<PyUntypedArray>();
-        batch.set_item(name, if is_array { wrap.call1((column,))? } else { column })?;
-    }
-    Ok(batch)
 }

@@ -27,9 +27,9 @@ mod _native {
             preference::pad_pairs,
             sft::pad_sft,
             stack::stack,
+            usual::pad_usual,
         },
         counter::fetch_add,
-        framework::wrap_arrays,
         input::arrow::ArrowNumbers,
         objectives::{
             causal::{causal_labels, hide_labels},

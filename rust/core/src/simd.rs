@@ -16,7 +16,7 @@ pub fn use_baseline(only: bool) {
 ///
 /// Only code inlined into the closure is recompiled: mark it, and what it calls,
 /// `#[inline(always)]`.
-#[inline]
+#[inline(always)]
 pub fn vectorized<R>(kernel: impl FnOnce() -> R) -> R {
     if BASELINE_ONLY.load(Relaxed) { Arch::Scalar } else { Arch::new() }.dispatch(kernel)
 }

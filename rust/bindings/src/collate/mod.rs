@@ -13,6 +13,6 @@ mod rules;
 pub mod sft;
 pub mod stack;
 mod tokens;
-mod usual;
+pub mod usual;
 
 pub use options::WidthOptions;

@@ -12,7 +12,6 @@ use pyo3::types::{PyDict, PyList, PyString};
 use super::options::{Layout, Task};
 use super::rules::{ATTENTION, Frame, objective_typing};
 use super::tokens::Tokens;
-use super::usual;
 use crate::error::Result;
 use crate::framework::Framework;
 use crate::input::cells::Cells;
@@ -20,8 +19,7 @@ use crate::input::table::{Content, Table};
 use crate::input::value::scalar;
 use crate::output::{Dense, Output};
 
-/// A padded batch, with what an objective needs to know of it. Without one, only `columns` and
-/// `ambiguous` are sure to be set.
+/// A padded batch, with what an objective needs to know of it.
 #[pyclass(frozen, module = "fastcollate._native")]
 pub struct Padded {
     /// NumPy arrays, and lists for the columns that are not numbers.
@@ -105,11 +103,6 @@ pub fn pad_columns<'py>(
     is_long: bool,
 ) -> Result<Padded> {
     let table = Table::read(rows, layout.naming())?;
-    if task == Task::Any
-        && let Some(columns) = usual::pad(&table, &layout, framework.dtypes().int)?
-    {
-        return Ok(Padded::new(columns.unbind()));
-    }
     let main = table.require(layout.main.to_str()?)?;
     let labels =
         if !task.has_objective() && table.get("label").is_some() { "label" } else { "labels" };

@@ -15,12 +15,13 @@ use fastcollate_core::with_element;
 use numpy::{PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyInt};
+use pyo3::types::{PyDict, PyInt, PyList, PyType};
 
 use super::options::Layout;
 use super::padding::write_mask;
-use super::rules::{ATTENTION, is_label};
+use super::rules::ATTENTION;
 use crate::error::Result;
+use crate::framework::Framework;
 use crate::input::array::{dtype_of, plain_bytes};
 use crate::input::table::{Column, Table};
 use crate::input::{prefetch, pylist};
@@ -30,25 +31,43 @@ use crate::output::Output;
 /// found before any memory is taken.
 const MAX_ELEMENTS: usize = 1 << 22;
 
-/// The padded columns with `int` as their dtype, if the batch is a usual one.
-pub fn pad<'py>(
-    table: &Table<'py>,
-    layout: &Layout<'py>,
-    int: DType,
+/// What `DataCollatorWithPadding` returns, if the batch is a usual one: a `batch_type` of the
+/// tensors that `wrap` makes of NumPy's arrays.
+#[pyfunction]
+pub fn pad_usual<'py>(
+    rows: &Bound<'py, PyList>,
+    layout: Layout<'py>,
+    framework: Framework,
+    wrap: &Bound<'py, PyAny>,
+    batch_type: &Bound<'py, PyType>,
 ) -> Result<Option<Bound<'py, PyDict>>> {
-    let outputs = match int {
-        DType::I64 => write::<i64>(table, layout),
-        DType::I32 => write::<i32>(table, layout),
+    let py = rows.py();
+    let has_rules = layout.pad_values.is_some() || layout.loss_mask.is_some();
+    // Rows of other types take longer to sort into columns than to plan.
+    if has_rules || !rows.iter().next().is_some_and(|row| row.is_exact_instance_of::<PyDict>()) {
+        return Ok(None);
+    }
+    let table = Table::read(rows, layout.naming())?;
+    let outputs = match framework.dtypes().int {
+        DType::I64 => write::<i64>(&table, &layout),
+        DType::I32 => write::<i32>(&table, &layout),
         _ => None,
     };
     let Some(outputs) = outputs else { return Ok(None) };
-    let py = layout.main.py();
-    let columns = PyDict::new(py);
-    let keys = table.columns.iter().map(|column| &column.key);
-    for (key, output) in keys.chain([intern!(py, ATTENTION).as_any()]).zip(outputs) {
-        columns.set_item(key, output.finish(py)?)?;
+    let batch = batch_type.call0()?.cast_into::<PyDict>().map_err(PyErr::from)?;
+    let mut labels = None;
+    for (at, output) in outputs.into_iter().enumerate() {
+        let tensor = wrap.call1((output.finish(py)?,))?;
+        match table.columns.get(at) {
+            Some(column) if column.name == "label" => labels = Some(tensor),
+            Some(column) => batch.set_item(&column.key, tensor)?,
+            None => batch.set_item(intern!(py, ATTENTION), tensor)?,
+        }
     }
-    Ok(Some(columns))
+    if let Some(labels) = labels {
+        batch.set_item(intern!(py, "labels"), labels)?;
+    }
+    Ok(Some(batch))
 }
 
 /// How a column is written.
@@ -60,9 +79,6 @@ enum Plan<T> {
 
 /// The table's columns in order, then the attention mask if one is to be added.
 fn write<T: Element>(table: &Table<'_>, layout: &Layout<'_>) -> Option<Vec<Output>> {
-    if layout.pad_values.is_some() || layout.loss_mask.is_some() || table.is_bare {
-        return None;
-    }
     let main = layout.main.to_str().ok()?;
     let ids = table.get(main)?.cells()?;
     // Row 0 shows nearly every batch that is not a usual one, before any work is done.
@@ -74,22 +90,22 @@ fn write<T: Element>(table: &Table<'_>, layout: &Layout<'_>) -> Option<Vec<Outpu
             "token_type_ids" => integer(&layout.pad_type_id)?,
             "special_tokens_mask" => T::from_scalar(Scalar::Int(1))?,
             ATTENTION => T::zeroed(),
-            name if !is_label(name) => return None,
+            name if !matches!(name, "label" | "labels") => return None,
             _ if cell.is_exact_instance_of::<PyInt>() => return Some(Plan::Classes),
             _ => T::from_scalar(Scalar::Int(-100))?,
         };
         // Lists and arrays are not mixed: beside lists of ids, an array may keep its own dtype.
         ((length(cell)?, is_array(cell)) == first).then_some(Plan::PaddedWith(pad))
     };
-    table.columns.iter().try_for_each(|column| plan(column).map(drop))?;
+    let plans = table.columns.iter().map(plan).collect::<Option<Vec<_>>>()?;
 
     let (pieces, width) = place(ids, layout)?;
     let output = |dims: &[usize]| Output::new(main, T::DTYPE, dims).ok();
     let mut outputs = try_vec(table.columns.len() + 1).ok()?;
-    for column in &table.columns {
+    for (column, plan) in table.columns.iter().zip(plans) {
         let cells = column.cells()?;
         let mut out;
-        if let Plan::PaddedWith(pad) = plan(column)? {
+        if let Plan::PaddedWith(pad) = plan {
             out = output(&[table.rows, width])?;
             let pad_cells = if is_array(&cells[0]) { pad_arrays } else { pad_lists };
             pad_cells(cells, &pieces, pad, out.values())?;

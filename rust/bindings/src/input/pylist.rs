@@ -69,7 +69,15 @@ unsafe fn read_each<T: Element>(items: &[Item], out: &mut [T]) -> usize {
     items.len()
 }
 
-/// Reads a block of the two commonest sorts; `None` for any other.
+/// Whether every item of the block is that very object.
+#[inline(always)]
+fn is_run(block: &[Item; BLOCK], of: Item) -> bool {
+    let differences = block.iter().fold(0, |all, item| all | (item.addr() ^ of.addr()));
+    // Objects are aligned, so this asks for no difference; `== 0` compiles to slower shuffles.
+    differences < align_of::<PyObject>()
+}
+
+/// Reads a block of ids, or of floats or bools; `None` if it holds anything else.
 ///
 /// # Safety
 /// As for [`number`], for each item of `block`.
@@ -79,21 +87,12 @@ unsafe fn read_block<T: Element>(
     ahead: &[Item; BLOCK],
     out: &mut [T; BLOCK],
 ) -> Option<()> {
-    // Masks and labels are long runs of one object: compare pointers, and read it once.
-    let first = block[0];
-    let differences = || block.iter().fold(0, |all, item| all | (item.addr() ^ first.addr()));
-    // Objects are aligned, so this asks for no difference; `== 0` compiles to slower shuffles.
-    if first == block[BLOCK - 1] && differences() < align_of::<PyObject>() {
-        // SAFETY: the caller vouches for the item.
-        *out = [unsafe { number(first) }?; BLOCK];
-        return Some(());
-    }
     for at in 0..BLOCK {
         // Two integers share a line. Prefetches in one burst would cost a quarter of this loop.
         if at % 2 == 0 {
             prefetch::line(ahead[at]);
         }
-        // SAFETY: as above.
+        // SAFETY: the caller vouches for the item.
         out[at] = unsafe {
             match const { T::DTYPE.kind() } {
                 Kind::Int => T::from_scalar(Scalar::Int(pylong::positive(block[at])?))?,
@@ -115,19 +114,31 @@ unsafe fn read_blocks<T: Element>(items: &[Item], out: &mut [T]) -> usize {
         return unsafe { read_each(items, out) };
     };
     let out = &mut out[..items.len()];
+    // Masks and labels are long runs of one object: compare pointers, and read it once.
+    let (mut repeated, mut value) = (std::ptr::null_mut(), T::zeroed());
     let mut start = 0;
     loop {
         let block_at = |at: usize| &items[at..].as_chunks().0[0];
-        let (block, ahead) = (block_at(start), block_at(last.min(start + 2 * BLOCK)));
-        let slots = &mut out[start..].as_chunks_mut().0[0];
+        let (block, slots) = (block_at(start), &mut out[start..].as_chunks_mut().0[0]);
         prefetch::line(block.as_ptr().wrapping_add(4 * BLOCK));
         prefetch::line(block.as_ptr().wrapping_add(4 * BLOCK + BLOCK / 2));
         // SAFETY: as above.
-        let read = unsafe {
-            if read_block(block, ahead, slots).is_some() { BLOCK } else { read_each(block, slots) }
-        };
-        if read < BLOCK || start == last {
-            return start + read;
+        unsafe {
+            if block[0] == block[BLOCK - 1] && is_run(block, block[0]) {
+                if block[0] != repeated {
+                    let Some(number) = number(block[0]) else { return start };
+                    (repeated, value) = (block[0], number);
+                }
+                *slots = [value; BLOCK];
+            } else if read_block(block, block_at(last.min(start + 2 * BLOCK)), slots).is_none() {
+                let read = read_each(block, slots);
+                if read < BLOCK {
+                    return start + read;
+                }
+            }
+        }
+        if start == last {
+            return items.len();
         }
         // The last block overlaps the one before it, which is cheaper than a loop over the rest.
         start = last.min(start + BLOCK);

@@ -122,7 +122,7 @@ impl<'py> Table<'py> {
                     .collect::<std::result::Result<_, _>>()?;
             }
             let mut found = take_in_order(row, &keys, &mut cells);
-            for (key, column) in keys.iter().zip(&mut cells).skip(found) {
+            for (key, column) in keys[found..].iter().zip(&mut cells[found..]) {
                 let cell = row.get_item(key)?;
                 found += usize::from(cell.is_some());
                 column.push(cell.unwrap_or_else(|| py.None().into_bound(py)));

@@ -1,0 +1,76 @@
+"""Reads the attributes of a tokenizer that padding depends on.
+
+transformers computes them through several Python methods, which takes a fifth of a short batch's
+time. Where a class overrides none of those, this reads what they read, on every call as they do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+BASE = "transformers.tokenization_utils_base"
+# With the homes of tokenizers that have a Rust backend, in transformers 4 and in 5.
+_HOMES = (
+    BASE,
+    "transformers.tokenization_utils_fast",
+    "transformers.tokenization_utils_tokenizers",
+)
+_METHODS = ("__getattr__", "convert_tokens_to_ids", "_convert_token_to_id_with_added_voc")
+
+
+def traits_of(tokenizer: Any) -> tuple[Any, Any, Any, Sequence[str]]:
+    """`pad_token_id`, `pad_token_type_id`, `padding_side` and `model_input_names`."""
+    if _is_stock(type(tokenizer)):  # type: ignore[arg-type]
+        own = tokenizer.__dict__
+        try:
+            token = own["_special_tokens_map"]["pad_token"]
+            if token and "pad_token_id" not in own and "convert_tokens_to_ids" not in own:
+                pad_id = own["_tokenizer"].token_to_id(str(token))
+                if pad_id is not None:
+                    names = own["model_input_names"]
+                    return pad_id, own["_pad_token_type_id"], own["padding_side"], names
+        except KeyError:
+            pass
+    return (
+        _pad_id(tokenizer),
+        getattr(tokenizer, "pad_token_type_id", 0),
+        getattr(tokenizer, "padding_side", "right"),
+        getattr(tokenizer, "model_input_names", ("input_ids", "attention_mask")),
+    )
+
+
+def _pad_id(tokenizer: Any) -> Any:
+    try:
+        pad_id = tokenizer.pad_token_id
+    except AttributeError:
+        if callable(getattr(tokenizer, "pad", None)):
+            return None
+        raise ValueError(
+            f"a {type(tokenizer).__name__} has no pad_token_id; pass a tokenizer, "
+            "such as processor.tokenizer"
+        ) from None
+    return None if pad_id is None or pad_id < 0 else pad_id
+
+
+def home_of(method: Any) -> str | None:
+    """The module that defines a function. A wrapper copies `__module__`, but not the globals."""
+    name: str | None = getattr(method, "__globals__", {}).get("__name__")
+    return name
+
+
+@lru_cache(maxsize=64)
+def _is_stock(cls: type) -> bool:
+    def found(name: str) -> Any:
+        return getattr(cls, name, None)
+
+    return (
+        all(home_of(found(name)) in _HOMES for name in _METHODS)
+        and home_of(cls.__getattribute__) is None
+        and home_of(getattr(found("pad_token_type_id"), "fget", None)) == BASE
+        and not any(hasattr(cls, name) for name in ("pad_token", "pad_token_id"))
+        and not any(
+            hasattr(found(name), "__get__") for name in ("padding_side", "model_input_names")
+        )
+    )
