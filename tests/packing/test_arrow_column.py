@@ -47,6 +47,16 @@ def test_a_piece_never_reaches_outside_its_row(row, start, length):
         column.take_tokens(np.int64([row]), np.uint64([start]), np.uint32([length]))
 
 
+def test_every_row_is_found_among_chunks_of_any_size():
+    sizes = [0, 1, 0, 0, 300, 2, 1, 1, 0, 77, 0]
+    chunks = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+    column = ArrowColumn(pa.table({"n": pa.chunked_array(chunks)}))
+    rows = np.random.default_rng(0).permutation(sum(sizes))
+    assert pa.array(column.take_rows(rows)).to_pylist() == rows.tolist()
+    with pytest.raises(IndexError, match="no such row"):
+        column.take_rows(np.int64([sum(sizes)]))
+
+
 def test_the_buffers_outlive_the_table_and_are_released_with_the_column():
     before = pa.total_allocated_bytes()
     column = ArrowColumn(pa.table({"ids": [[7] * 100_000]}))

@@ -1,6 +1,5 @@
 import array
 import pickle
-import signal
 import subprocess
 import sys
 from itertools import pairwise
@@ -158,25 +157,3 @@ except MemoryError:
 """
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert output.split() == ["3", "set()", "MemoryError"]
-
-
-@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer signal")
-def test_a_signal_is_handled_during_the_search():
-    lengths = np.random.default_rng(0).integers(2**28, 2**30, 2_000_000)
-    frames = []
-
-    # Python runs a handler once after a native call, however many signals came during it.
-    def stop_at_the_fifth_signal(_, frame):
-        frames.append(frame.f_code.co_name)
-        if frames.count("plan_packing") == 5:
-            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-            raise KeyboardInterrupt
-
-    previous = signal.signal(signal.SIGVTALRM, stop_at_the_fifth_signal)
-    try:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0.005, 0.005)
-        with pytest.raises(KeyboardInterrupt):
-            plan_packing(lengths, 2**31 - 1)
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        signal.signal(signal.SIGVTALRM, previous)

@@ -23,6 +23,12 @@ impl From<PyErr> for Failure {
     }
 }
 
+impl From<numpy::AsSliceError> for Failure {
+    fn from(error: numpy::AsSliceError) -> Self {
+        Self::Python(error.into())
+    }
+}
+
 impl From<Failure> for PyErr {
     fn from(failure: Failure) -> Self {
         match failure {

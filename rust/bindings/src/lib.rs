@@ -35,7 +35,7 @@ mod _native {
             tokens::mask_tokens,
             trim::trim,
         },
-        pack::{ArrowColumn, pack_positions, plan_packs, plan_pieces},
+        pack::{ArrowColumn, pack_positions, plan_packs, plan_pieces, reserve_space},
         transfer::{shrink, unshrink},
     };
     use pyo3::prelude::*;

@@ -10,8 +10,21 @@ pub enum Error {
     Column { column: String, problem: String },
     #[error("{0}")]
     Batch(String),
+    #[error("row {row}: the length {length} is negative; give each row's number of tokens")]
+    NegativeLength { row: usize, length: i64 },
+    #[error(
+        "row {row}: the length {length} is above the capacity {capacity}; \
+         cut or split the row, or raise the capacity"
+    )]
+    TooLong { row: usize, length: i64, capacity: u32 },
+    #[error(
+        "{rows} rows or pieces of rows are more than one plan holds (2^32 - 1); pack in shards"
+    )]
+    TooManyRows { rows: u64 },
     #[error("could not allocate {0} bytes")]
     OutOfMemory(usize),
+    #[error("interrupted")]
+    Interrupted,
 }
 
 impl Error {
@@ -24,14 +37,38 @@ impl Error {
     pub fn column(column: &str, problem: impl Into<String>) -> Self {
         Self::Column { column: column.into(), problem: problem.into() }
     }
+
+    /// There was no room for `count` values of `T`.
+    #[cold]
+    pub fn out_of_memory<T>(count: usize) -> Self {
+        Self::OutOfMemory(count.saturating_mul(size_of::<T>()))
+    }
 }
 
 /// `Vec::with_capacity` that reports failure where the standard one aborts the process.
 pub fn try_vec<T>(capacity: usize) -> Result<Vec<T>> {
     let mut vec = Vec::new();
-    vec.try_reserve_exact(capacity)
-        .map_err(|_| Error::OutOfMemory(capacity.saturating_mul(size_of::<T>())))?;
+    vec.try_reserve_exact(capacity).map_err(|_| Error::out_of_memory::<T>(capacity))?;
     Ok(vec)
+}
+
+/// `vec![0; len]` that reports a failed allocation.
+pub fn try_zeros<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
+    bytemuck::try_zeroed_vec(len).map_err(|()| Error::out_of_memory::<T>(len))
+}
+
+/// `reserve` that reports a failed allocation.
+#[inline]
+pub fn try_reserve<T>(vec: &mut Vec<T>, more: usize) -> Result<()> {
+    vec.try_reserve(more).map_err(|_| Error::out_of_memory::<T>(vec.len().saturating_add(more)))
+}
+
+/// `push` that reports a failed allocation.
+#[inline]
+pub fn try_push<T>(vec: &mut Vec<T>, item: T) -> Result<()> {
+    try_reserve(vec, 1)?;
+    vec.push(item);
+    Ok(())
 }
 
 /// `collect` that reports a failed allocation.

@@ -9,7 +9,7 @@ pub mod arrow_stream;
 pub mod cells;
 pub mod column;
 pub mod copy;
-mod prefetch;
+pub mod prefetch;
 pub mod pylong;
 pub mod table;
 pub mod value;

@@ -1,7 +1,7 @@
 //! Makes the columns of a batch.
 
 mod array;
-mod buffer;
+pub mod buffer;
 mod dense;
 
 pub use array::Output;

@@ -1,12 +1,17 @@
 //! Packing: plans that go to NumPy, and copies from Arrow to Arrow.
 
+#[cfg(target_os = "linux")]
+mod allocator;
 mod buffer;
+mod chunk;
 mod column;
 mod export;
+mod file;
 mod join;
 mod plan;
 mod positions;
 
 pub use column::ArrowColumn;
+pub use file::reserve_space;
 pub use plan::{plan_packs, plan_pieces};
 pub use positions::pack_positions;

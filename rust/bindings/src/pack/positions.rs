@@ -7,20 +7,24 @@ use arrow_schema::{DataType, Field};
 use numpy::PyReadonlyArray1;
 use pyo3::prelude::*;
 
-use super::buffer::output_buffer;
+use super::buffer::filled;
 use super::export::ArrowArray;
-use super::plan::to_python;
+use crate::error::Result;
 
 /// Each token's place in its piece, for pieces of these lengths end to end.
 #[pyfunction]
 #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts arguments by value")]
-pub fn pack_positions(lengths: PyReadonlyArray1<u32>) -> PyResult<ArrowArray> {
+pub fn pack_positions(lengths: PyReadonlyArray1<u32>) -> Result<ArrowArray> {
     let lengths = lengths.as_slice()?;
     let tokens = lengths.iter().map(|&length| length as usize).sum();
-    let mut positions = output_buffer(tokens).map_err(to_python)?;
-    for &length in lengths {
-        positions.extend(0..i32::try_from(length)?);
-    }
+    let positions = filled(tokens, |mut rest: &mut [i32]| {
+        for &length in lengths {
+            let piece = rest.split_off_mut(..length as usize).expect("the lengths were summed");
+            for (slot, position) in piece.iter_mut().zip(0..i32::MAX) {
+                *slot = position;
+            }
+        }
+    })?;
     let field = Arc::new(Field::new_list_field(DataType::Int32, true));
-    Ok(ArrowArray { field, data: Int32Array::from(positions).into_data() })
+    Ok(ArrowArray { field, data: Int32Array::new(positions.into(), None).into_data() })
 }

@@ -4,15 +4,14 @@
 //! distinct lengths rather than of rows. That leaves time to try two, and keep the better.
 
 mod best_fit;
-mod error;
 mod histogram;
 mod interrupt;
 mod least_slack;
 mod patterns;
 mod pieces;
 mod plan;
+mod stock;
 
-pub use error::{PackError, try_with_capacity};
 pub use interrupt::Interrupt;
 pub use pieces::{Pieces, Strategy};
 pub use plan::{Plan, check_length, check_row_count};

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::PackError;
+use crate::Result;
+use crate::error::{try_push, try_reserve};
 
 /// One way to fill a pack, and the number of packs that are filled so.
 pub struct Pattern {
@@ -26,16 +27,14 @@ pub struct Run {
 }
 
 impl Patterns {
-    pub fn push(&mut self, runs: &[Run], packs: u32) -> Result<(), PackError> {
+    pub fn push(&mut self, runs: &[Run], packs: u32) -> Result<()> {
         let start = self.classes.len();
         let rows = runs.iter().map(|run| run.rows as usize).sum();
-        self.classes.try_reserve(rows).map_err(|_| PackError::OutOfMemory)?;
-        self.patterns.try_reserve(1).map_err(|_| PackError::OutOfMemory)?;
+        try_reserve(&mut self.classes, rows)?;
         for run in runs {
             self.classes.extend(std::iter::repeat_n(run.class, run.rows as usize));
         }
-        self.patterns.push(Pattern { rows: start..start + rows, packs });
-        Ok(())
+        try_push(&mut self.patterns, Pattern { rows: start..start + rows, packs })
     }
 
     pub fn packs(&self) -> usize {

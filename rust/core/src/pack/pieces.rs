@@ -1,6 +1,8 @@
 //! Cuts rows of any length into pieces that fit, and lines the pieces up in packs.
 
-use super::{Interrupt, PackError, Plan, check_row_count, try_with_capacity};
+use super::{Interrupt, Plan, check_row_count};
+use crate::Result;
+use crate::error::try_vec;
 
 /// What becomes of a row that doesn't fit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +32,7 @@ impl Pieces {
         capacity: u32,
         strategy: Strategy,
         interrupt: &mut Interrupt,
-    ) -> Result<Self, PackError> {
+    ) -> Result<Self> {
         check_row_count(row_lengths.len() as u64)?;
         let most_pieces = row_lengths.iter().map(|length| match strategy {
             Strategy::Truncate => 1,
@@ -39,9 +41,9 @@ impl Pieces {
         });
         let most_pieces = check_row_count(most_pieces.fold(0, u64::saturating_add))?;
         let mut pieces = Self {
-            rows: try_with_capacity(most_pieces)?,
-            starts: try_with_capacity(most_pieces)?,
-            lengths: try_with_capacity(most_pieces)?,
+            rows: try_vec(most_pieces)?,
+            starts: try_vec(most_pieces)?,
+            lengths: try_vec(most_pieces)?,
             offsets: Vec::new(),
         };
         match strategy {
@@ -59,18 +61,18 @@ impl Pieces {
         kept: u64,
         capacity: u32,
         interrupt: &mut Interrupt,
-    ) -> Result<(), PackError> {
+    ) -> Result<()> {
         for (&length, row) in row_lengths.iter().zip(0..=u32::MAX) {
             let (mut start, end) = (0, length.min(kept));
             while start < end {
-                interrupt.step()?;
+                interrupt.count(1)?;
                 start += u64::from(self.push(row, start, end, capacity));
             }
         }
         let plan = Plan::new(&self.lengths, capacity, interrupt)?;
-        self.rows = reordered(&self.rows, &plan.indices)?;
-        self.starts = reordered(&self.starts, &plan.indices)?;
-        self.lengths = reordered(&self.lengths, &plan.indices)?;
+        self.rows = reordered(&self.rows, &plan.indices, interrupt)?;
+        self.starts = reordered(&self.starts, &plan.indices, interrupt)?;
+        self.lengths = reordered(&self.lengths, &plan.indices, interrupt)?;
         self.offsets = plan.offsets;
         Ok(())
     }
@@ -80,13 +82,13 @@ impl Pieces {
         row_lengths: &[u64],
         capacity: u32,
         interrupt: &mut Interrupt,
-    ) -> Result<(), PackError> {
-        self.offsets = try_with_capacity(self.rows.capacity() + 1)?;
+    ) -> Result<()> {
+        self.offsets = try_vec(self.rows.capacity() + 1)?;
         let (mut room, mut count) = (0, 0);
         for (&end, row) in row_lengths.iter().zip(0..=u32::MAX) {
             let mut start = 0;
             while start < end {
-                interrupt.step()?;
+                interrupt.count(1)?;
                 if room == 0 {
                     self.offsets.push(count);
                     room = capacity;
@@ -111,17 +113,19 @@ impl Pieces {
     }
 }
 
-fn reordered<T: Copy>(values: &[T], order: &[u32]) -> Result<Vec<T>, PackError> {
-    let mut reordered = try_with_capacity(order.len())?;
-    reordered.extend(order.iter().map(|&at| values[at as usize]));
+fn reordered<T: Copy>(values: &[T], order: &[u32], interrupt: &mut Interrupt) -> Result<Vec<T>> {
+    let mut reordered = try_vec(order.len())?;
+    interrupt
+        .in_blocks(order, |block| reordered.extend(block.iter().map(|&at| values[at as usize])))?;
     Ok(reordered)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Error;
 
-    fn cut(lengths: &[u64], capacity: u32, strategy: Strategy) -> Result<Pieces, PackError> {
+    fn cut(lengths: &[u64], capacity: u32, strategy: Strategy) -> Result<Pieces> {
         Pieces::new(lengths, capacity, strategy, &mut Interrupt::new(&mut || false))
     }
 
@@ -139,6 +143,6 @@ mod tests {
     #[test]
     fn too_many_pieces_are_refused_before_they_are_made() {
         let rows = 1 << 40;
-        assert_eq!(cut(&[rows], 1, Strategy::Split), Err(PackError::TooManyRows { rows }));
+        assert_eq!(cut(&[rows], 1, Strategy::Split), Err(Error::TooManyRows { rows }));
     }
 }

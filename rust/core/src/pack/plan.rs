@@ -1,10 +1,13 @@
 //! Chooses the better heuristic, and deals the rows into its patterns.
 
+use super::Interrupt;
 use super::best_fit::best_fit;
 use super::histogram::{Histogram, Queues};
+use super::interrupt::STEPS_BETWEEN_ASKS;
 use super::least_slack::least_slack;
-use super::patterns::Patterns;
-use super::{Interrupt, PackError, try_with_capacity};
+use super::patterns::{Pattern, Patterns};
+use crate::error::{try_collect, try_vec};
+use crate::{Error, Result};
 
 /// Pack `i` holds the rows `indices[offsets[i]..offsets[i + 1]]`, longest first.
 #[derive(Debug, PartialEq, Eq)]
@@ -16,30 +19,26 @@ pub struct Plan {
 
 /// A row's length, if a pack of `capacity` can hold it.
 #[inline]
-pub fn check_length(row: usize, length: i64, capacity: u32) -> Result<u32, PackError> {
+pub fn check_length(row: usize, length: i64, capacity: u32) -> Result<u32> {
     match u32::try_from(length) {
         Ok(length) if length <= capacity => Ok(length),
-        _ if length < 0 => Err(PackError::NegativeLength { row, length }),
-        _ => Err(PackError::TooLong { row, length, capacity }),
+        _ if length < 0 => Err(Error::NegativeLength { row, length }),
+        _ => Err(Error::TooLong { row, length, capacity }),
     }
 }
 
 /// A number of rows, if one plan can hold them.
-pub fn check_row_count(rows: u64) -> Result<usize, PackError> {
-    u32::try_from(rows).map(|rows| rows as usize).map_err(|_| PackError::TooManyRows { rows })
+pub fn check_row_count(rows: u64) -> Result<usize> {
+    u32::try_from(rows).map(|rows| rows as usize).map_err(|_| Error::TooManyRows { rows })
 }
 
 impl Plan {
     /// Places every row once, in no more packs than best-fit decreasing uses.
     ///
     /// `capacity` is from 1 to 2^31 - 1, and the lengths have passed [`check_length`].
-    pub fn new(
-        lengths: &[u32],
-        capacity: u32,
-        interrupt: &mut Interrupt,
-    ) -> Result<Self, PackError> {
+    pub fn new(lengths: &[u32], capacity: u32, interrupt: &mut Interrupt) -> Result<Self> {
         let row_count = check_row_count(lengths.len() as u64)?;
-        let Histogram { classes, mut queues } = Histogram::new(lengths)?;
+        let Histogram { classes, mut queues } = Histogram::new(lengths, interrupt)?;
         let empty_rows = classes.first().filter(|class| class.length == 0).map(|class| class.rows);
         let first_class = usize::from(empty_rows.is_some());
         let classes = &classes[first_class..];
@@ -53,11 +52,8 @@ impl Plan {
             patterns = std::cmp::min_by_key(patterns, other, Patterns::packs);
         }
 
-        let mut plan = Self {
-            indices: try_with_capacity(row_count)?,
-            offsets: try_with_capacity(patterns.packs() + 2)?,
-            tokens,
-        };
+        let mut plan =
+            Self { indices: try_vec(row_count)?, offsets: try_vec(patterns.packs() + 2)?, tokens };
         plan.offsets.push(0);
         plan.deal(&patterns, &mut queues, first_class, interrupt)?;
         if let Some(rows) = empty_rows {
@@ -79,27 +75,70 @@ impl Plan {
         queues: &mut Queues,
         first_class: usize,
         interrupt: &mut Interrupt,
-    ) -> Result<(), PackError> {
-        let mut ends = try_with_capacity(patterns.patterns.len())?;
-        ends.extend(patterns.patterns.iter().scan(0, |end, pattern| {
-            *end += pattern.packs;
-            Some(*end)
-        }));
-        for pack in scattered(patterns.packs()) {
-            interrupt.step()?;
-            let pattern = &patterns.patterns[ends.partition_point(|&end| end as usize <= pack)];
-            self.indices.extend_from_slice(&patterns.classes[pattern.rows.clone()]);
-            self.close_pack();
-        }
-        // In a loop of their own, the cache misses overlap.
-        for index in &mut self.indices {
-            *index = queues.pop(first_class + *index as usize);
+    ) -> Result<()> {
+        let (directory, packs) = (Directory::new(&patterns.patterns)?, patterns.packs());
+        let mut order = scattered(packs);
+        while self.offsets.len() <= packs {
+            // First the rows' classes, for as many packs as the cache holds.
+            let start = self.indices.len();
+            for pack in order.by_ref() {
+                let pattern = &patterns.patterns[directory.pattern_of(pack)];
+                self.indices.extend_from_slice(&patterns.classes[pattern.rows.clone()]);
+                self.close_pack();
+                if self.indices.len() - start >= STEPS_BETWEEN_ASKS {
+                    break;
+                }
+            }
+            // In a loop of their own, the cache misses overlap.
+            for block in self.indices[start..].chunks_mut(STEPS_BETWEEN_ASKS) {
+                interrupt.count(block.len())?;
+                for index in block {
+                    *index = queues.pop(first_class + *index as usize);
+                }
+            }
         }
         Ok(())
     }
 
     fn close_pack(&mut self) {
         self.offsets.push(u32::try_from(self.indices.len()).expect("the row count was checked"));
+    }
+}
+
+/// Finds a pack's pattern, if packs are numbered pattern after pattern.
+struct Directory {
+    /// The number after the last pack of each pattern.
+    ends: Vec<usize>,
+    /// The pattern of every `1 << shift`-th pack. There are more of these than patterns, so the
+    /// way on from one is short on average.
+    shortcuts: Vec<usize>,
+    shift: u32,
+}
+
+impl Directory {
+    fn new(patterns: &[Pattern]) -> Result<Self> {
+        let mut packs = 0;
+        let ends = try_collect(patterns.iter().map(|pattern| {
+            packs += pattern.packs as usize;
+            packs
+        }))?;
+        let shift = (packs / 4).checked_div(patterns.len()).unwrap_or(0).max(1).ilog2();
+        let mut at = 0;
+        let shortcuts = try_collect((0..packs).step_by(1 << shift).map(|pack| {
+            while ends[at] <= pack {
+                at += 1;
+            }
+            at
+        }))?;
+        Ok(Self { ends, shortcuts, shift })
+    }
+
+    fn pattern_of(&self, pack: usize) -> usize {
+        let mut at = self.shortcuts[pack >> self.shift];
+        while self.ends[at] <= pack {
+            at += 1;
+        }
+        at
     }
 }
 
@@ -151,7 +190,8 @@ mod tests {
     #[test]
     fn best_fit_on_the_histogram_uses_as_many_packs_as_row_by_row() {
         for (lengths, capacity) in cases() {
-            let classes = Histogram::new(&lengths).unwrap().classes;
+            let classes =
+                Histogram::new(&lengths, &mut Interrupt::new(&mut || false)).unwrap().classes;
             let patterns = best_fit(&classes, capacity, &mut Interrupt::new(&mut || false));
             assert_eq!(patterns.unwrap().packs(), naive_best_fit(&lengths, capacity));
         }
@@ -160,7 +200,8 @@ mod tests {
     #[test]
     fn both_heuristics_place_every_row_within_the_capacity() {
         for (lengths, capacity) in cases() {
-            let classes = Histogram::new(&lengths).unwrap().classes;
+            let classes =
+                Histogram::new(&lengths, &mut Interrupt::new(&mut || false)).unwrap().classes;
             for heuristic in [best_fit, least_slack] {
                 let found = heuristic(&classes, capacity, &mut Interrupt::new(&mut || false));
                 let found = found.unwrap();
@@ -188,9 +229,27 @@ mod tests {
     }
 
     #[test]
+    fn every_stage_can_be_stopped() {
+        let lengths: Vec<u32> = (0..4 << 15).map(|row| 1 + row % 5).collect();
+        let stopped_at = |last: u32| {
+            let mut asks = 0;
+            let mut should_stop = || {
+                asks += 1;
+                asks == last
+            };
+            Plan::new(&lengths, 16, &mut Interrupt::new(&mut should_stop)).err()
+        };
+        // Counting, sorting and dealing each go through the rows.
+        for last in 1..=11 {
+            assert_eq!(stopped_at(last), Some(Error::Interrupted));
+        }
+        assert_eq!(stopped_at(100), None);
+    }
+
+    #[test]
     fn a_long_search_can_be_stopped() {
         let lengths: Vec<u32> = (1..100_000).collect();
         let plan = Plan::new(&lengths, 1 << 20, &mut Interrupt::new(&mut || true));
-        assert_eq!(plan, Err(PackError::Interrupted));
+        assert_eq!(plan, Err(Error::Interrupted));
     }
 }
