@@ -306,6 +306,34 @@ class TestOnDisk:
         assert file_after(dataset, 16, load_from_cache_file=False) != first
         assert file_after(dataset, 32) != file_after(dataset.shuffle(seed=0), 32)
 
+    @pytest.mark.parametrize("kept", ["nothing", "half a batch", "whole batches"])
+    def test_a_cache_file_that_was_cut_short_is_written_again(self, tmp_path, monkeypatch, kept):
+        monkeypatch.setattr(packs, "WRITTEN_BATCH_BYTES", 2000)
+        dataset, path = on_disk(some_rows(), tmp_path), tmp_path / "packed.arrow"
+        expected = pack_dataset(dataset, 16, "bfd", {"cache_file_name": path}).to_list()
+        whole = path.read_bytes()
+        source = pa.BufferReader(whole)
+        pa.ipc.open_stream(source).read_next_batch()
+        sizes = {"nothing": 0, "half a batch": source.tell() - 20, "whole batches": source.tell()}
+        path.unlink()
+        path.write_bytes(whole[: sizes[kept]])
+        assert pack_dataset(dataset, 16, "bfd", {"cache_file_name": path}).to_list() == expected
+        assert path.read_bytes() == whole
+
+    def test_the_packs_never_overwrite_the_rows(self, tmp_path):
+        dataset = on_disk(some_rows(), tmp_path)
+        with pytest.raises(ValueError, match="holds the rows to pack"):
+            pack_dataset(
+                dataset, 16, "bfd", {"cache_file_name": dataset.cache_files[1]["filename"]}
+            )
+        assert datasets.load_from_disk(tmp_path).to_dict() == some_rows()
+
+    def test_batches_stay_small_when_only_the_long_rows_are_selected(self, tmp_path, monkeypatch):
+        monkeypatch.setattr(packs, "WRITTEN_BATCH_BYTES", 20_000)
+        dataset = on_disk(numbered([500, *[1] * 49] * 20), tmp_path).select(range(0, 1000, 50))
+        packed = pack_dataset(dataset, 500)
+        assert max(batch.nbytes for batch in packed.data.to_batches()) < 20_000
+
     def test_cached_packs_still_warn(self, tmp_path):
         dataset = on_disk(some_rows(), tmp_path)
         for _ in range(2):
@@ -368,6 +396,12 @@ class TestStreams:
         stream = stream_of({"input_ids": [[1, 2], [3, 4], [5]], "tags": [[7], [8], [9]]})
         packed = pack_dataset(stream, 4, map_kwargs={"batch_size": 2})
         assert [pack["tags"] for pack in packed] == [[[7], [8]], [[9]]]
+
+    def test_a_per_token_column_that_is_none_in_a_whole_window_is_refused(self):
+        rows = [{"input_ids": [1, 2], "labels": [1, 2]}, {"input_ids": [3, 4], "labels": None}]
+        stream = IterableDataset.from_generator(lambda: iter(rows))
+        with pytest.raises(ValueError, match="row 1, column 'labels': None for 2 input_ids"):
+            list(pack_dataset(stream, 4, map_kwargs={"batch_size": 1}))
 
     def test_errors_count_rows_from_the_start_of_the_stream(self):
         stream = stream_of({"input_ids": IDS, "w": [[1, 2], [3], [4]]})

@@ -15,9 +15,11 @@ from fastcollate.packing.settings import Settings
 
 # About the size of one record batch, which is also the work between two chances for Ctrl-C.
 # Those that stay in memory are large, to be backed by huge pages. Those on their way to a file are
-# small, to be written while they are still in the CPU's cache.
+# the least that hides Python's cost for each batch, and reuse one another's memory.
 KEPT_BATCH_BYTES = 128 << 20
-WRITTEN_BATCH_BYTES = 4 << 20
+WRITTEN_BATCH_BYTES = 16 << 20
+# The memory that copying takes for each piece, beside its values.
+_PIECE_BYTES = 64
 
 
 class Packs:
@@ -56,11 +58,14 @@ class Packs:
         source, table = self._source, self._source.table
         if not len(self):
             return 1
-        tokens, pieces = int(self._lengths.sum()), len(self._rows)
-        table_tokens = source.lengths.mean() * table.num_rows
-        size = 8 * pieces + 4 * tokens * self._settings.position_ids
+        tokens, pieces = int(self._lengths.sum(dtype=np.int64)), len(self._rows)
+        size = _PIECE_BYTES * pieces + 4 * tokens * self._settings.position_ids
         for name in table.column_names:
-            share = tokens / table_tokens if name in source.per_token else pieces / table.num_rows
+            share = (
+                tokens / source.table_tokens
+                if name in source.per_token
+                else pieces / table.num_rows
+            )
             size += table[name].nbytes * share
         # A list array counts its items in 32 bits.
         most = MAX_CAPACITY // min(self._settings.seq_length, tokens)

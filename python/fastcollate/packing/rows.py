@@ -41,11 +41,16 @@ class Rows:
         }
         lists = [field.name for field in table.schema if _is_list(field.type)]
         self.ids = _ids_column(table.schema, lists)
-        self.lengths = self._lengths_of(self.ids)
+        lengths = self._columns[self.ids].lengths()
+        # Those of the rows that `order` leaves out too. A null row's -1 counts for none.
+        self.table_tokens = int(lengths.sum()) + table[self.ids].null_count
+        self.lengths = self._in_order(lengths)
         if (nulls := np.flatnonzero(self.lengths < 0)).size:
             raise self._error(nulls[0], self.ids, "found None for the tokens; filter such rows out")
+        # In a window where a settled column is all None, it has no list type.
+        candidates = [name for name in table.column_names if name in (*lists, *(per_token or ()))]
         self.per_token = [
-            name for name in lists if name == self.ids or self._is_per_token(name, per_token)
+            name for name in candidates if name == self.ids or self._is_per_token(name, per_token)
         ]
 
     def take_rows(self, name: str, rows: NDArray[np.int64]) -> pa.Array:
@@ -69,7 +74,7 @@ class Rows:
     def _is_per_token(self, name: str, settled: Collection[str] | None) -> bool:
         if settled is not None and name not in settled:
             return False
-        lengths = self._lengths_of(name)
+        lengths = self._in_order(self._columns[name].lengths())
         differing = np.flatnonzero(lengths != self.lengths)
         if not differing.size:
             return True
@@ -83,8 +88,7 @@ class Rows:
         problem = f"{found} for {self.lengths[row]} {self.ids}; align them, or remove the column"
         raise self._error(row, name, problem)
 
-    def _lengths_of(self, name: str) -> NDArray[np.int64]:
-        lengths = self._columns[name].lengths()
+    def _in_order(self, lengths: NDArray[np.int64]) -> NDArray[np.int64]:
         return lengths if self._order is None else lengths[self._order]
 
     def _in_table(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:

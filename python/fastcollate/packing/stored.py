@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import astuple
 from pathlib import Path
@@ -14,6 +13,7 @@ import pyarrow as pa
 from datasets import Dataset, Features, LargeList, List
 from datasets.fingerprint import Hasher
 
+from fastcollate.packing import cache_file
 from fastcollate.packing.losses import Losses
 from fastcollate.packing.packs import Packs
 from fastcollate.packing.rows import Rows
@@ -21,7 +21,6 @@ from fastcollate.packing.settings import Settings
 
 # Raise it whenever the same rows would give other packs, so that old cache files go unused.
 _CACHE_VERSION = 1
-_CACHE_KEY = b"fastcollate"
 
 
 def pack_stored(dataset: Dataset, settings: Settings, options: Mapping[str, Any]) -> Dataset:
@@ -43,10 +42,10 @@ def pack_stored(dataset: Dataset, settings: Settings, options: Mapping[str, Any]
     else:
         reuse = options.get("load_from_cache_file")
         reuse = datasets.is_caching_enabled() if reuse is None else reuse
-        if not (reuse and _cached_key(path) == key):
-            metadata = {**info.features.arrow_schema.metadata, _CACHE_KEY: key}
-            _write(path, packs.schema.with_metadata(metadata), batches)
-        table = datasets.table.MemoryMappedTable.from_file(str(path))
+        table = cache_file.read(path, key, len(packs)) if reuse else None
+        if table is None:
+            schema = packs.schema.with_metadata(info.features.arrow_schema.metadata)
+            table = cache_file.write(path, key, schema, batches)
 
     packed = Dataset(table, info=info, split=dataset.split, fingerprint=fingerprint)
     _copy_format(dataset, packed, settings.added_columns)
@@ -76,6 +75,7 @@ def _with_progress(packs: Packs, description: str, *, to_file: bool) -> Iterator
         for batch in packs.batches(to_file=to_file):
             bar.update(len(batch))
             yield batch
+            del batch
 
 
 def _cache_path(dataset: Dataset, fingerprint: str, options: Mapping[str, Any]) -> Path | None:
@@ -85,27 +85,9 @@ def _cache_path(dataset: Dataset, fingerprint: str, options: Mapping[str, Any]) 
             raise ValueError("map_kwargs has both keep_in_memory and cache_file_name; choose one")
         return None
     if name:
+        if Path(name).resolve() in {Path(f["filename"]).resolve() for f in dataset.cache_files}:
+            raise ValueError(
+                f"cache_file_name is {str(name)!r}, which holds the rows to pack; give another name"
+            )
         return Path(name)
     return Path(dataset._get_cache_file_path(fingerprint)) if dataset.cache_files else None
-
-
-def _cached_key(path: Path) -> str | None:
-    try:
-        with pa.memory_map(str(path)) as file:
-            metadata = pa.ipc.open_stream(file).schema.metadata or {}
-    except (OSError, pa.ArrowInvalid):
-        return None
-    return str(metadata.get(_CACHE_KEY, b"").decode())
-
-
-def _write(path: Path, schema: pa.Schema, batches: Iterator[pa.RecordBatch]) -> None:
-    """The file appears whole or not at all, even if several processes write it at once."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"tmp-{uuid.uuid4().hex}")
-    try:
-        with pa.OSFile(str(partial), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
-            for batch in batches:
-                writer.write_batch(batch)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
