@@ -10,6 +10,8 @@ pub mod cells;
 pub mod column;
 pub mod copy;
 pub mod prefetch;
+mod pydict;
+pub mod pylist;
 pub mod pylong;
 pub mod table;
 pub mod value;
