@@ -39,14 +39,15 @@ def test_planning_may_run_out_at_any_stage():
 rng = np.random.default_rng(0)
 distinct, common = rng.integers(2**28, 2**30, 60_000), rng.integers(300, 1100, 200_000)
 for work in [
+    lambda: plan_packing(distinct + 2**30 - 1, 2**31 - 1).indices,
     lambda: plan_packing(distinct, 2**31 - 1).indices,
     lambda: plan_packing(common, 2048).indices,
     lambda: _native.plan_pieces(common.view(np.uint64), 1000, "bfd_split")[0],
 ]:
-    expected, spare = work(), 2**18
+    spare = 2**18
     while (found := within(spare, work)) is None:
         spare += 2**18
-    assert spare > 2**20 and np.array_equal(found, expected)
+    assert spare > 2**20 and np.array_equal(found, work())
 """)
 
 
