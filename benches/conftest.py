@@ -3,11 +3,16 @@
 import gc
 import statistics
 import time
+from pathlib import Path
 
 import pytest
 
 OURS = "fastcollate"
 _races = []
+
+
+def pytest_addoption(parser):
+    parser.addoption("--chart", type=Path, help="draw test_collators.py's results into this file")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -54,7 +59,7 @@ def race(benchmark):
     return run
 
 
-def pytest_terminal_summary(terminalreporter):
+def pytest_terminal_summary(terminalreporter, config):
     if _races:
         terminalreporter.section("time per batch, and as a multiple of fastcollate's")
     for title, times, targets in _races:
@@ -66,3 +71,7 @@ def pytest_terminal_summary(terminalreporter):
                 verdict = "met" if ratio >= targets[name] else "MISSED"
                 line += f"   target {targets[name]:.3g}×: {verdict}"
             terminalreporter.line(line)
+    if path := config.getoption("--chart"):
+        import chart
+
+        chart.draw({title: times for title, times, _ in _races}, path)

@@ -30,8 +30,8 @@ def rows(size, count=None, seed=0):
     ]
 
 
-def as_arrays(rows):
-    return [{name: np.array(cell) for name, cell in row.items()} for row in rows]
+def as_arrays(rows, dtype="int64"):
+    return [{name: np.array(cell, dtype) for name, cell in row.items()} for row in rows]
 
 
 def text_rows(name="google-bert/bert-base-uncased", count=64, prefix=""):
