@@ -12,8 +12,9 @@ from numpy.typing import DTypeLike, NDArray
 from fastcollate import _native, frameworks
 from fastcollate.batch import Batch
 from fastcollate.collators import own_pad
-from fastcollate.collators.layout import Layout, PadValues, Warn, count, is_left, layout_of
+from fastcollate.collators.layout import Layout, PadValues, Warn, is_left, layout_of
 from fastcollate.collators.padder import pad_rows
+from fastcollate.options import count
 
 
 def pad(

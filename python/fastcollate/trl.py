@@ -13,7 +13,7 @@ from typing import Any
 
 from fastcollate import _native
 from fastcollate.collators.base import Collator
-from fastcollate.collators.layout import count
+from fastcollate.options import count
 
 __all__ = ["DataCollatorForLanguageModeling", "DataCollatorForPreference", "DataCollatorForReward"]
 

@@ -23,10 +23,14 @@ def is_arrow(data: Any) -> bool:
     return hasattr(type(data), "__arrow_c_stream__") or hasattr(type(data), "__arrow_c_array__")
 
 
+def is_dataset(data: Any) -> bool:
+    """Whether it is a `datasets.Dataset`, without importing that library."""
+    return isinstance(data, getattr(sys.modules.get("datasets"), "Dataset", ()))
+
+
 def arrow_source(data: Any) -> ArrowSource | None:
     """`None` unless `data` is an Arrow table, or a dataset whose rows are just what it stores."""
-    datasets = sys.modules.get("datasets")
-    if datasets and isinstance(data, datasets.Dataset):
+    if is_dataset(data):
         form = data.format
         is_mixed = form["output_all_columns"] and form["type"] is not None
         is_stored = form["type"] in _FORMATS and not form["format_kwargs"] and not is_mixed

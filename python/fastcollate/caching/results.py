@@ -10,8 +10,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from fastcollate.arrow.source import is_dataset
 from fastcollate.caching import files
-from fastcollate.caching.rows import CachedRows, tabulate
+from fastcollate.caching.rows import CachedRows
+from fastcollate.caching.tabulating import tabulate
 
 _ROWS_AT_ONCE = 10_000
 
@@ -23,7 +25,7 @@ def store(path: Path, result: Any) -> None:
             f"build() returned the splits {list(result)}; cache each by itself, with its name in "
             "the key"
         )
-    if datasets and isinstance(result, datasets.Dataset):
+    if is_dataset(result):
         header = {"kind": "dataset", "format": _format_of(result)}
         parts = result.with_format("arrow").iter(_ROWS_AT_ONCE)
         files.write(path, header, result.data.schema, (part.combine_chunks() for part in parts))

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from fastcollate import _native
 from fastcollate.collators.causal import PROMPT_MASKS, prompt_notice
 from fastcollate.collators.default import DefaultDataCollator
-from fastcollate.collators.layout import count
+from fastcollate.options import count
 
 
 @dataclass

@@ -13,9 +13,9 @@ import numpy as np
 
 from fastcollate import _native, frameworks
 from fastcollate.collators import causal
-from fastcollate.collators.layout import Layout, PadValues, Task, count
+from fastcollate.collators.layout import Layout, PadValues, Task
 from fastcollate.collators.objective import RandomCollator, widen
-from fastcollate.masking.tokens import Masking, mask_id, probability, replacement
+from fastcollate.masking.tokens import Masking, masking_of, replacement
 
 # The batch that an override of `*_mask_tokens` is working on. Its call to `super()` has no argument
 # for the padding or the words.
@@ -68,13 +68,7 @@ class DataCollatorForLanguageModeling(RandomCollator):
     def _masking(self, words: str) -> Masking:
         if self.keep_labels or self.loss_mask is not None:
             raise ValueError("keep_labels and loss_mask are for causal training; pass mlm=False")
-        return Masking(
-            mask_id(self.tokenizer),
-            probability("mlm_probability", self.mlm_probability),
-            *replacement(self.mask_replace_prob, self.random_replace_prob),
-            count("min_masked", self.min_masked, least=0),
-            words,
-        )
+        return masking_of(self, words)
 
     def _layout(self) -> Layout:
         return self._layout_with(self.pad_values, self.loss_mask)

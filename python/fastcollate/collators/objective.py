@@ -14,7 +14,8 @@ from fastcollate.collators.base import Collator
 from fastcollate.collators.layout import Layout, PadValues, Task, layout_of
 from fastcollate.collators.padder import pad_rows
 from fastcollate.masking import vocabulary
-from fastcollate.masking.seeds import Draws, Stream
+from fastcollate.masking.draws import Draws
+from fastcollate.masking.seeds import Stream
 
 T = TypeVar("T")
 
@@ -57,11 +58,17 @@ class ObjectiveCollator(Collator):
                 batch.to(first.device)
         return batch
 
-    def _cached(self, name: str, key: Hashable, build: Callable[[], T]) -> T:
-        """What `build` returns, kept for as long as `key` stays equal."""
+    def _cached(
+        self,
+        name: str,
+        key: Hashable,
+        build: Callable[[], T],
+        is_outdated: Callable[[T], bool] | None = None,
+    ) -> T:
+        """What `build` returns, kept until `key` changes or `is_outdated` says so of it."""
         cache: dict[str, tuple[Hashable, T]] = vars(self).setdefault("_cache", {})
         entry = cache.get(name)
-        if entry is None or entry[0] != key:
+        if entry is None or entry[0] != key or (is_outdated and is_outdated(entry[1])):
             entry = cache[name] = (key, build())
         return entry[1]
 
@@ -77,6 +84,7 @@ def trimmed(padded: _native.Padded, tokenizer: Any, layout: Layout) -> _native.P
 
 
 def long_of(framework: str) -> np.dtype[Any]:
+    """The widest integers that the framework takes."""
     return np.dtype(np.int32 if framework == "jax" else np.int64)
 
 

@@ -7,9 +7,9 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from fastcollate import _native, frameworks
-from fastcollate.collators.layout import count
 from fastcollate.collators.objective import RandomCollator, long_of
-from fastcollate.masking.tokens import mask_id, probability
+from fastcollate.masking.tokens import mask_id
+from fastcollate.options import count, probability
 
 _COLUMNS = ("input_ids", "perm_mask", "target_mapping", "labels")
 

@@ -56,10 +56,10 @@ class DataCollatorForCompletionOnlyLM(ObjectiveCollator):
     def _marker(self, name: str, template: str | Sequence[int]) -> _native.Marker:
         if not isinstance(template, str):
             return marker_of_ids(name, template)
-        speller = self._cached("speller", self.tokenizer, lambda: Speller(self.tokenizer))
-        if speller.is_outdated():
-            vars(self).pop("_cache", None)
-            return self._marker(name, template)
+        tokenizer = self.tokenizer
+        speller = self._cached(
+            "speller", tokenizer, lambda: Speller(tokenizer), Speller.is_outdated
+        )
         return self._cached(name, (speller, template), lambda: speller.marker(name, template))
 
     def _columns(self, rows: Any, framework: str) -> dict[str, Any]:

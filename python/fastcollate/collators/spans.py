@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastcollate import _native
-from fastcollate.collators.layout import count, layout_of, width_of
+from fastcollate.collators.layout import layout_of, width_of
 from fastcollate.collators.objective import RandomCollator, trimmed, widen
+from fastcollate.options import count
 
 
 class Spans(NamedTuple):
@@ -84,11 +85,11 @@ class DataCollatorForSpanCorruption(RandomCollator):
             found = map(self._sentinel, itertools.count())
             return np.fromiter(itertools.takewhile(lambda i: i is not None, found), np.int64)
 
-        # Tokens keep their ids, so the list can only grow at its end.
-        known = self._cached("sentinels", self.tokenizer, find)
-        if self._sentinel(len(known)) is not None:
-            vars(self).pop("_cache", None)
-            known = self._cached("sentinels", self.tokenizer, find)
+        def has_grown(known: NDArray[np.int64]) -> bool:
+            """Tokens keep their ids, so the list can only grow at its end."""
+            return self._sentinel(len(known)) is not None
+
+        known = self._cached("sentinels", self.tokenizer, find, has_grown)
         if len(known) == 0:
             raise ValueError(
                 "the tokenizer has no sentinels; add '<extra_id_0>', '<extra_id_1>' and so on "

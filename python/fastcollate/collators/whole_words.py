@@ -8,9 +8,8 @@ from typing import Any
 
 from fastcollate import _native, frameworks
 from fastcollate.collators.language_modeling import DataCollatorForLanguageModeling
-from fastcollate.collators.layout import count
 from fastcollate.collators.objective import RandomCollator, widen
-from fastcollate.masking.tokens import Masking, mask_id, probability, replacement
+from fastcollate.masking.tokens import masking_of
 
 
 @dataclass
@@ -43,17 +42,8 @@ class DataCollatorForWholeWordMask(RandomCollator):
 
     def __post_init__(self) -> None:
         self.mlm = self.whole_word_mask = True
-        self._masking()
+        masking_of(self, "budget")
         self._vocabulary(with_words=True)
-
-    def _masking(self) -> Masking:
-        return Masking(
-            mask_id(self.tokenizer),
-            probability("mlm_probability", self.mlm_probability),
-            *replacement(self.mask_replace_prob, self.random_replace_prob),
-            count("min_masked", self.min_masked, least=0),
-            "budget",
-        )
 
     def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
         layout = self._layout_with({"chinese_ref": -1})
@@ -67,8 +57,10 @@ class DataCollatorForWholeWordMask(RandomCollator):
         columns = padded.columns
         widen(columns, framework)
         hook = self._overridden_hook(framework, DataCollatorForWholeWordMask)
-        # An override gets the ids as they were, and is told which of them we chose.
-        masking = self._masking() if hook is None else self._masking()._replace(masked=0, random=0)
+        masking = masking_of(self, "budget")
+        if hook is not None:
+            # An override gets the ids as they were, and is told which of them we chose.
+            masking = masking._replace(masked=0, random=0)
         known = self._vocabulary(with_words=True)
         self._with_draws(
             framework, lambda draws: _native.mask_tokens(padded, masking, known, draws)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice, pairwise
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastcollate import _native
+from fastcollate.arrow.source import is_dataset
 from fastcollate.collators.flattening import DataCollatorWithFlattening
 
 _BOUNDARY_COLUMNS = ("input_ids", "attention_mask", "seq_lengths", "position_ids")
@@ -63,8 +63,9 @@ def of_trainer(trainer: Any) -> Sample:
     packs_first = sorted(range(len(whole)), key=lambda at: len(_split(whole[at])[1]) <= 2)
     chosen = packs_first[: min(trainer.args.train_batch_size, _ROWS_RUN)]
     # Columns are dropped from a `datasets.Dataset` itself, and else by a wrapper of the collator.
-    is_arrow = "datasets" in sys.modules and isinstance(dataset, sys.modules["datasets"].Dataset)
-    batch = loader.collate_fn([(loader.dataset if is_arrow else stored)[at] for at in chosen])
+    batch = loader.collate_fn(
+        [(loader.dataset if is_dataset(dataset) else stored)[at] for at in chosen]
+    )
     given = set(whole[0])
     kept = given
     if trainer.args.remove_unused_columns:

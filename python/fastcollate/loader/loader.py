@@ -1,27 +1,21 @@
-"""Fetches, collates and delivers the batches that the sampler plans."""
+"""The public `Loader`. A sampler plans its batches, and a `Delivery` makes them."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import is_dataclass
 from typing import TYPE_CHECKING, Any
 
-from fastcollate.arrow.rows import name_dataset_row
-from fastcollate.collators.objective import RandomCollator
-from fastcollate.loader.progress import Position, Step
+from fastcollate.loader.delivery import Collate, Delivery, Sampler
 from fastcollate.loader.sampler import BatchSampler
-from fastcollate.loader.settings import Settings, flag, limits, place, whole
+from fastcollate.loader.settings import Settings, limits, place
 from fastcollate.loader.sources import Source
 from fastcollate.loader.streaming import StreamSampler
 from fastcollate.loader.streams import is_stream
-from fastcollate.loader.widths import check_batch
-from fastcollate.masking.seeds import Turn, current_turn
+from fastcollate.options import bounded, flag
 
 if TYPE_CHECKING:
     from fastcollate.loader.device import Mover
-
-Collate = Callable[..., Any]
 
 
 class Loader:
@@ -81,33 +75,23 @@ class Loader:
                 "rows, such as DataCollatorWithPadding(tokenizer)"
             )
         rank, world_size = place(rank, world_size)
-        self._settings = Settings(
+        settings = Settings(
             *limits(batch_size, max_tokens, pack),
             flag("shuffle", shuffle),
-            whole("seed", seed, 0, bits=64),
+            bounded("seed", seed, 0, bits=64),
             world_size,
             flag("drop_last", drop_last),
         )
-        self._collator = collator
         self._mover = None if device is None else _mover(device, collator)
-        self._sampler: BatchSampler | StreamSampler
-        if is_stream(data):
-            self._sampler = StreamSampler(data, collator, self._settings, rank, window, sharded)
-            return
-        source = Source(data, getattr(collator, "columns", None))
-        if window is not None or sharded not in (None, False):
-            raise ValueError(
-                f"window and sharded are for streams, but a {type(data).__name__} has numbered "
-                "rows; leave them out, or pass iter(data)"
-            )
-        self._sampler = BatchSampler(source, collator, self._settings, rank)
+        self._sampler = _sampler(data, collator, settings, rank, window, sharded)
+        self._delivery = Delivery(self._sampler, collator, settings)
 
     def __len__(self) -> int:
         """The steps in a whole epoch, the same on every rank and in every epoch. Not of streams."""
         return len(self._sampler)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._pass(self._collator, self._mover)
+        return self._delivery.batches(self._delivery.collator, self._mover)
 
     @property
     def epoch(self) -> int:
@@ -174,78 +158,23 @@ class Loader:
         >>> loader.to_tf_dataset().element_spec["input_ids"].shape  # doctest: +SKIP
         TensorShape([None, None])
         """
-        import tensorflow as tf
-
         from fastcollate.loader.tensorflow import dataset_of
 
-        if (first := self._sampler._first()) is None:
-            raise ValueError("the loader has no batch to take a signature from; give it more rows")
-        collate = self._collator
-        # Not a subclass, whose work may all be in `torch_call`.
-        maker = getattr(collate, "__module__", "")
-        if maker.startswith("fastcollate.") and getattr(collate, "return_tensors", "pt") == "pt":
-            collate = functools.partial(collate, return_tensors="tf")
-        sampler = self._sampler
-        before = sampler._collator_state()
-        sample = self._collate(collate, first)
-        if before is not None:
-            sampler._collator.load_state_dict(before)
-        dataset = dataset_of(
-            lambda: self._pass(collate, None), sample, self._collator, self._settings
+        return dataset_of(self._delivery)
+
+
+def _sampler(
+    data: Any, collator: Any, settings: Settings, rank: int, window: Any, sharded: Any
+) -> Sampler:
+    if is_stream(data):
+        return StreamSampler(data, collator, settings, rank, window, sharded)
+    source = Source(data, getattr(collator, "columns", None))
+    if window is not None or sharded not in (None, False):
+        raise ValueError(
+            f"window and sharded are for streams, but a {type(data).__name__} has numbered "
+            "rows; leave them out, or pass iter(data)"
         )
-        # A resumed pass is shorter than the others.
-        if sampler._position.start or isinstance(sampler, StreamSampler):
-            return dataset
-        return dataset.apply(tf.data.experimental.assert_cardinality(len(self)))
-
-    def _pass(self, collate: Collate, mover: Mover | None) -> Iterator[Any]:
-        sampler = self._sampler
-        position = sampler._begin()
-        # Our collators take the epoch from the `Turn`, and may be in use elsewhere too.
-        own_hook = getattr(type(self._collator), "set_epoch", None) is not RandomCollator.set_epoch
-        if position.start == 0 and own_hook:
-            sampler._announce(position.epoch)
-        steps = sampler._remaining(position)
-        made: Iterator[tuple[Step, Any]] = ((step, self._collate(collate, step)) for step in steps)
-        if mover is not None:
-            made = self._moved(made, mover, position)
-        for step, batch in made:
-            sampler._advance(position, step)
-            yield batch
-        sampler._finish(position)
-
-    def _collate(self, collate: Collate, step: Step) -> Any:
-        rows = self._sampler._take(step)
-        token = current_turn.set(Turn(self._settings.seed, step.epoch, step.batch))
-        try:
-            batch = collate(rows)
-        except ValueError as error:
-            name_dataset_row(error, step.rows)
-            raise
-        finally:
-            current_turn.reset(token)
-        if self._settings.max_tokens is not None or self._settings.pack is not None:
-            check_batch(batch, self._collator, self._settings)
-        return batch
-
-    def _moved(
-        self, made: Iterator[tuple[Step, Any]], mover: Mover, position: Position
-    ) -> Iterator[tuple[Step, Any]]:
-        """Where copies overlap, starts the next batch's before it hands one over."""
-        started = ((step, mover.start(batch)) for step, batch in made)
-        current = next(started, None)
-        while current is not None:
-            following, failure = None, None
-            if mover.overlaps:
-                position.collator = self._sampler._collator_state()
-                try:
-                    following = next(started, None)
-                except Exception as error:  # It belongs to the next step.
-                    failure = error
-            yield current[0], mover.finish(*current[1])
-            if failure is not None:
-                raise failure
-            current = following if mover.overlaps else next(started, None)
+    return BatchSampler(source, collator, settings, rank)
 
 
 def _mover(device: Any, collator: Any) -> Mover:

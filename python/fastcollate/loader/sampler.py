@@ -11,16 +11,17 @@ from fastcollate.loader import state as stored
 from fastcollate.loader.grouping import Groups, group
 from fastcollate.loader.identity import identify
 from fastcollate.loader.progress import Position, Progress, Step
-from fastcollate.loader.settings import Settings, whole
+from fastcollate.loader.settings import Settings
 from fastcollate.loader.sharding import even_out
 from fastcollate.loader.sources import Source
 from fastcollate.loader.widths import main_column, sizes_of
+from fastcollate.options import bounded
 
 
 class BatchSampler(Progress):
     """Gives lists of row numbers, as torch's `DataLoader` expects of its `batch_sampler`.
 
-    Users hold it too, so the methods that only `Loader` calls have an underscore.
+    Users hold it too, so the methods that only the loader calls have an underscore.
     """
 
     def __init__(self, source: Source, collator: Any, settings: Settings, rank: int) -> None:
@@ -45,7 +46,7 @@ class BatchSampler(Progress):
 
     def set_epoch(self, epoch: int) -> None:
         """As `Loader.set_epoch`."""
-        epoch, position = whole("epoch", epoch, 0, bits=62), self._position
+        epoch, position = bounded("epoch", epoch, 0, bits=62), self._position
         # A resumed loop announces the epoch that it is in the middle of.
         if epoch == position.epoch and position.start and not self._is_spent(position):
             position.step = position.start

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import numbers
 from dataclasses import dataclass
-from typing import Any
 
+from fastcollate.options import bounded
 from fastcollate.ranks import joined
 
 
@@ -22,19 +21,6 @@ class Settings:
     drop_last: bool
 
 
-def whole(name: str, value: Any, least: int, bits: int = 63) -> int:
-    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not is_integer or not least <= int(value) < 2**bits:
-        raise ValueError(f"{name} must be an integer from {least} to 2**{bits} - 1, not {value!r}")
-    return int(value)
-
-
-def flag(name: str, value: Any) -> bool:
-    if value not in (True, False):
-        raise ValueError(f"{name} must be True or False, not {value!r}")
-    return bool(value)
-
-
 def limits(
     batch_size: int | None, max_tokens: int | None, pack: int | None
 ) -> tuple[int | None, int | None, int | None]:
@@ -46,9 +32,9 @@ def limits(
             "pass pack and batch_size"
         )
     return (
-        None if batch_size is None else whole("batch_size", batch_size, 1),
-        None if max_tokens is None else whole("max_tokens", max_tokens, 1),
-        None if pack is None else whole("pack", pack, 1, bits=31),
+        None if batch_size is None else bounded("batch_size", batch_size, 1),
+        None if max_tokens is None else bounded("max_tokens", max_tokens, 1),
+        None if pack is None else bounded("pack", pack, 1, bits=31),
     )
 
 
@@ -58,13 +44,13 @@ def place(rank: int | None, world_size: int | None) -> tuple[int, int]:
         world_size = distributed.get_world_size() if world_size is None else world_size
         if rank is None and world_size != 1:
             rank = distributed.get_rank()
-    size = 1 if world_size is None else whole("world_size", world_size, 1, bits=31)
+    size = 1 if world_size is None else bounded("world_size", world_size, 1, bits=31)
     if rank is None and size > 1:
         raise ValueError(
             f"world_size is {size}, but the rank is unknown; pass rank, or call "
             "torch.distributed.init_process_group first"
         )
-    number = 0 if rank is None else whole("rank", rank, 0, bits=31)
+    number = 0 if rank is None else bounded("rank", rank, 0, bits=31)
     if number >= size:
         raise ValueError(f"rank is {number}, but world_size is {size}; ranks count from 0")
     return number, size

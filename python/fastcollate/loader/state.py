@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from fastcollate.loader.settings import whole
+from fastcollate.options import bounded
 
 VERSION = 1
 
@@ -38,7 +38,7 @@ def position(state: Any, settings: dict[str, Any]) -> tuple[int, int]:
             f"the state is for {kinds[0]}, but this Loader has {kinds[1]}; give it the same data"
         )
     try:
-        epoch, step = whole("epoch", state["epoch"], 0), whole("step", state["step"], 0)
+        epoch, step = bounded("epoch", state["epoch"], 0), bounded("step", state["step"], 0)
         saved = {name: state["settings"][name] for name in settings}
         if missing := {"data", "order", "collator"} - state.keys():
             raise KeyError(min(missing))
@@ -69,8 +69,8 @@ def check_stream(state: Mapping[str, Any]) -> None:
             if state["step"] or state["order"] != _seal(0, 0):
                 raise KeyError("stream")
             return
-        whole("window", stream["window"], 0, bits=32)
-        whole("used", stream["used"], 1)
+        bounded("window", stream["window"], 0, bits=32)
+        bounded("used", stream["used"], 1)
         if "source" not in stream:
             raise KeyError("source")
     except (KeyError, TypeError, ValueError) as error:

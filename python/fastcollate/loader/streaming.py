@@ -17,8 +17,9 @@ from fastcollate.loader import dealing
 from fastcollate.loader import state as stored
 from fastcollate.loader.dealing import Hand, LeftOver
 from fastcollate.loader.progress import Position, Progress, Step
-from fastcollate.loader.settings import Settings, flag, whole
+from fastcollate.loader.settings import Settings
 from fastcollate.loader.streams import Stream, Window, own
+from fastcollate.options import bounded, flag
 from fastcollate.ranks import joined
 
 WINDOW_ROWS = 10_000
@@ -52,14 +53,16 @@ class StreamSampler(Progress):
         self._sharing = (
             dataclasses.replace(settings, world_size=1) if self._is_sharded else settings
         )
-        size = _default_window(self._sharing) if window is None else whole("window", window, 1, 31)
+        size = (
+            _default_window(self._sharing) if window is None else bounded("window", window, 1, 31)
+        )
         self._stream = Stream(data, collator, settings, size)
 
     def __len__(self) -> int:
         raise TypeError("a Loader over a stream has no len(); count its steps as you take them")
 
     def set_epoch(self, epoch: int) -> None:
-        epoch, position = whole("epoch", epoch, 0, bits=62), self._position
+        epoch, position = bounded("epoch", epoch, 0, bits=62), self._position
         is_begun = position.start or (position.place and self._stream.keeps_place)
         if epoch == position.epoch and is_begun:
             self._begin()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,16 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from fastcollate.loader import widths
+from fastcollate.loader.delivery import Collate, Delivery
 from fastcollate.loader.settings import Settings
 
 
-def dataset_of(
-    batches: Callable[[], Iterator[Any]], sample: Any, collator: Any, settings: Settings
-) -> Any:
-    """`sample` is one batch. It gives the columns, their types and their numbers of axes."""
+def dataset_of(delivery: Delivery) -> Any:
+    collator, settings = delivery.collator, delivery.settings
+    collate = _without_torch(collator)
+    # One batch gives the columns, their types and their numbers of axes.
+    if (sample := delivery.preview(collate)) is None:
+        raise ValueError("the loader has no batch to take a signature from; give it more rows")
     arrays = _arrays(sample)
     signature = {
         name: tf.TensorSpec(_shape(name, array, collator, settings), _dtype(array), name)
@@ -24,10 +28,21 @@ def dataset_of(
     }
 
     def generate() -> Iterator[dict[str, NDArray[Any]]]:
-        for batch in batches():
+        for batch in delivery.batches(collate, None):
             yield _conforming(_arrays(batch), arrays)
 
-    return tf.data.Dataset.from_generator(generate, output_signature=signature)
+    dataset = tf.data.Dataset.from_generator(generate, output_signature=signature)
+    if (steps := delivery.steps()) is None:
+        return dataset
+    return dataset.apply(tf.data.experimental.assert_cardinality(steps))
+
+
+def _without_torch(collator: Collate) -> Collate:
+    # Not a subclass, whose work may all be in `torch_call`.
+    is_ours = getattr(collator, "__module__", "").startswith("fastcollate.")
+    if is_ours and getattr(collator, "return_tensors", "pt") == "pt":
+        return functools.partial(collator, return_tensors="tf")
+    return collator
 
 
 def _arrays(batch: Any) -> dict[str, NDArray[Any]]:

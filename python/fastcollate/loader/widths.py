@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from fastcollate.collators.default import default_data_collator
-from fastcollate.collators.layout import Width, count, layout_of, width_of
+from fastcollate.collators.layout import Width, layout_of, width_of
 from fastcollate.loader.grouping import Numbers
 from fastcollate.loader.settings import Settings
 from fastcollate.loader.sources import Source
+from fastcollate.options import count
 
 
 def main_column(collator: Any) -> str:

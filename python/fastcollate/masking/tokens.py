@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from fastcollate.options import count, probability
+
 
 class Masking(NamedTuple):
     mask_id: int
@@ -15,6 +17,17 @@ class Masking(NamedTuple):
     words: str
 
 
+def masking_of(collator: Any, words: str) -> Masking:
+    """The collator's fields as they are now, checked."""
+    return Masking(
+        mask_id(collator.tokenizer),
+        probability("mlm_probability", collator.mlm_probability),
+        *replacement(collator.mask_replace_prob, collator.random_replace_prob),
+        count("min_masked", collator.min_masked, least=0),
+        words,
+    )
+
+
 def mask_id(tokenizer: Any) -> int:
     index = getattr(tokenizer, "mask_token_id", None)
     if index is None:
@@ -23,12 +36,6 @@ def mask_id(tokenizer: Any) -> int:
             "or train causally with DataCollatorForLanguageModeling(mlm=False)"
         )
     return int(index)
-
-
-def probability(option: str, value: Any) -> float:
-    if value is None or isinstance(value, str) or not 0 <= value <= 1:
-        raise ValueError(f"{option} must be between 0 and 1, not {value!r}")
-    return float(value)
 
 
 def replacement(masked: Any, random: Any) -> tuple[float, float]:

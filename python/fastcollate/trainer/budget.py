@@ -10,9 +10,10 @@ from typing import Any
 
 from fastcollate import trl
 from fastcollate.arrow import zero_copy
+from fastcollate.arrow.source import is_dataset
 from fastcollate.leaks.check import check_packing
 from fastcollate.loader.loader import Loader
-from fastcollate.loader.settings import whole
+from fastcollate.options import bounded
 from fastcollate.trainer.columns import keeping
 
 _ROWS_CHECKED = 4
@@ -28,8 +29,8 @@ class Budget:
         if max_tokens is not None and pack is not None:
             raise ValueError("max_tokens pads rows and pack joins them, so pass one")
         if max_tokens is not None:
-            return cls(whole("max_tokens", max_tokens, 1), None)
-        return None if pack is None else cls(None, whole("pack", pack, 1, bits=31))
+            return cls(bounded("max_tokens", max_tokens, 1), None)
+        return None if pack is None else cls(None, bounded("pack", pack, 1, bits=31))
 
     def collator(self, collator: Any) -> Any:
         """The one for training. Evaluation keeps the trainer's, whose rows can be gathered."""
@@ -136,11 +137,6 @@ def ranks_share_batches(trainer: Any) -> bool:
 
 def seed_of(args: Any) -> int:
     return int(args.seed if args.data_seed is None else args.data_seed)
-
-
-def is_dataset(data: Any) -> bool:
-    datasets = sys.modules.get("datasets")
-    return datasets is not None and isinstance(data, datasets.Dataset)
 
 
 def read_in_place(dataset: Any) -> Any:

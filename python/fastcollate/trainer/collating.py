@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from fastcollate.collators.objective import RandomCollator
-from fastcollate.masking.seeds import Draws, Turn, current_turn
+from fastcollate.masking.draws import Draws, Turn
 
 
 class _Evaluation(Turn):
@@ -35,11 +35,7 @@ class Collating:
         return self._collate(rows, _Evaluation(seed=0, epoch=0, batch=0))
 
     def _collate(self, rows: Any, turn: Turn) -> Any:
-        token = current_turn.set(turn)
-        try:
-            batch = self.collator(rows)
-        finally:
-            current_turn.reset(token)
+        batch = turn.collate(self.collator, rows)
         for name in self._hidden:
             batch.pop(name, None)
         return batch

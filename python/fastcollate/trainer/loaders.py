@@ -12,7 +12,8 @@ from accelerate.data_loader import prepare_data_loader
 from torch.utils.data import DataLoader
 from transformers.trainer_utils import seed_worker
 
-from fastcollate.trainer.budget import Budget, is_dataset, ranks_share_batches, seed_of
+from fastcollate.arrow.source import is_dataset
+from fastcollate.trainer.budget import Budget, ranks_share_batches, seed_of
 from fastcollate.trainer.collating import Collating, Training
 from fastcollate.trainer.columns import keeping
 from fastcollate.trainer.progress import Run

@@ -1,0 +1,60 @@
+"""What names a batch's random numbers, where they need no count of earlier batches."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+# The generator's key, and the batch's number, or `None` to let each row's tokens decide.
+Draws = tuple[int, int, int | None]
+
+
+@dataclass
+class Turn:
+    """The batch's place in the run of a `Loader` or a trainer, which then names its numbers.
+
+    They so depend on nothing that was collated before, and a resumed run needs no count of it.
+    """
+
+    seed: int
+    epoch: int
+    batch: int
+    # A collator may draw more than once for a batch.
+    draws: int = 0
+
+    def draw(self, seed: int | None, per_example: bool) -> Draws:
+        if seed is not None and per_example:
+            return (*key_of(seed, self.epoch), None)
+        self.draws += 1
+        own = () if seed is None else (seed,)
+        return (*key_of(*own, self.seed, self.epoch, self.batch), self.draws - 1)
+
+    def collate(self, collator: Callable[[Any], Any], rows: Any) -> Any:
+        """Calls `collator`. Any of ours that it reaches draws from this turn."""
+        token = current_turn.set(self)
+        try:
+            return collator(rows)
+        finally:
+            current_turn.reset(token)
+
+
+current_turn: ContextVar[Turn | None] = ContextVar("current_turn", default=None)
+
+
+def key_of(*parts: object) -> tuple[int, int]:
+    digest = hashlib.blake2b(",".join(map(str, parts)).encode(), digest_size=16).digest()
+    return int.from_bytes(digest[:8], "little"), int.from_bytes(digest[8:], "little")
+
+
+def global_draw(framework: str) -> int:
+    """One number from the generator that `transformers.set_seed` seeds."""
+    if framework == "pt":
+        import torch
+
+        return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+    return int(np.random.random() * 2**53)
