@@ -66,7 +66,8 @@ model = NextToken(len(tokenizer)).to(device)
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 losses = []
 
-with tempfile.TemporaryDirectory() as directory:
+# Windows can't delete a file that is still mapped.
+with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
     loader = make_loader(directory)
     train(loader, stop_after=len(loader) + 10)
     checkpoint = json.dumps(loader.state_dict())

@@ -64,3 +64,28 @@ def test_two_ranks_get_the_same_result_or_the_same_error(tmp_path):
         assert "rank 1, column 'x': 1-D arrays of float32" in results["dtypes"]
         assert "rank 1, step 0, column 'x'" in results["one bad"]
         assert "rank 1, an output can't be sent" in results["unsendable"]
+
+
+def test_large_keys_stay_distinct():
+    keys = [2**63 + 2, 5, 2**63 + 1]
+    assert gather([{"hash": keys}], by="hash") == {"hash": [5, 2**63 + 1, 2**63 + 2]}
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [([1, "1"], "can't be sorted"), ([np.nan, 1], "NaN"), (np.array([np.nan] * 2), "NaN")],
+)
+def test_keys_that_would_merge_different_rows_are_refused(keys, message):
+    with pytest.raises(ValueError, match=message):
+        gather([{"key": keys}], by="key")
+
+
+def test_a_generator_of_steps_may_reuse_its_array():
+    buffer = np.zeros(1)
+    assert gather({"n": np.add(buffer, 1, buffer)} for _ in range(3))["n"].tolist() == [1, 2, 3]
+
+
+def test_an_error_in_a_generator_of_steps_keeps_its_traceback():
+    with pytest.raises(ValueError, match="rank 0, ZeroDivisionError") as caught:
+        gather({"x": [1 / n]} for n in (1, 0))
+    assert isinstance(caught.value.__cause__, ZeroDivisionError)

@@ -55,11 +55,12 @@ def gather(
     """
     # A rank that raised by itself would leave the others waiting, so its error travels too.
     part: dict[str, Column] | str
+    cause = None
     try:
         part = _read(outputs)
     except Exception as error:
-        part = str(error) if isinstance(error, ValueError) else repr(error)
-    columns = _merge(_exchange(part))
+        part, cause = str(error) if isinstance(error, ValueError) else repr(error), error
+    columns = _merge(_exchange(part, cause))
     pads = {**_USUAL_PADS, **(pad_values or {})}
     whole = {name: _join(name, column, pads.get(name, 0)) for name, column in columns.items()}
     if by is not None and whole:
@@ -100,13 +101,16 @@ def _read_cells(step: int, name: str, cells: Any) -> Column:
     if torch and isinstance(cells, torch.Tensor):
         dtype = str(cells.dtype).removeprefix("torch.")
         return Column("pt", dtype, [_native.cast(name, cells, "np")])
-    array = np.asarray(cells)
+    # A copy, since a generator of steps may fill one array again and again.
+    array = np.asarray(cells).copy()
     if array.dtype.kind in "OSUT":
         return Column("list", "", [array.tolist()])
     return Column("np", array.dtype.name, [array])
 
 
-def _exchange(part: dict[str, Column] | str) -> list[tuple[str, dict[str, Column]]]:
+def _exchange(
+    part: dict[str, Column] | str, cause: Exception | None
+) -> list[tuple[str, dict[str, Column]]]:
     parts: list[Any] = [part]
     if distributed := joined():
         # Pickled here, so that an object that can't be is an error on every rank.
@@ -119,7 +123,7 @@ def _exchange(part: dict[str, Column] | str) -> list[tuple[str, dict[str, Column
         parts = [pickle.loads(payload) for payload in parts]
     for rank, found in enumerate(parts):
         if isinstance(found, str):
-            raise ValueError(f"rank {rank}, {found}")
+            raise ValueError(f"rank {rank}, {found}") from cause
     return [(f"rank {rank}", columns) for rank, columns in enumerate(parts) if columns]
 
 
@@ -165,12 +169,19 @@ def _join(name: str, column: Column, pad: float | None) -> Any:
 def _order(by: str, whole: dict[str, Any]) -> Any:
     if by not in whole:
         raise ValueError(f"by={by!r} names no column; the outputs have {list(whole)}")
-    keys = np.asarray(whole[by])
+    # As objects, or NumPy would make one float of two large integers, and one text of 1 and "1".
+    keys = np.asarray(whole[by], object if isinstance(whole[by], list) else None)
     if keys.size != len(keys):
         raise ValueError(
             f"column {by!r}: sorting needs one value for each row, not {keys.shape[1:]}"
         )
-    return np.unique(keys.reshape(-1), return_index=True)[1]
+    keys = keys.reshape(-1)
+    if (keys != keys).any():
+        raise ValueError(f"column {by!r}: NaN identifies no row; sort by a column of integers")
+    try:
+        return np.unique(keys, return_index=True)[1]
+    except TypeError as error:
+        raise ValueError(f"column {by!r}: its values can't be sorted ({error})") from error
 
 
 def _as_tensor(array: Any, dtype: str) -> Any:

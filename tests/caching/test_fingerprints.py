@@ -112,3 +112,26 @@ def test_what_has_no_readable_content_is_refused():
     custom.normalizer = tokenizers.normalizers.Normalizer.custom(object())
     with pytest.raises(ValueError, match="can't be read"):
         fingerprint(custom)
+
+
+def test_whether_a_bare_tokenizer_splits_special_tokens_counts():
+    whole, splitting = backend(), backend()
+    splitting.encode_special_tokens = True
+    assert fingerprint(whole) != fingerprint(splitting)
+
+
+class Starting(transformers.ByT5Tokenizer):
+    def __init__(self, add_bos_token=False, lowers=False):
+        self.add_bos_token, self.lowers = add_bos_token, lowers
+        super().__init__()
+
+
+class Derived(Starting):
+    def __init__(self, **options):
+        super().__init__(**options)
+
+
+@pytest.mark.parametrize("kind", [Starting, Derived])
+def test_the_flags_and_inherited_options_of_a_python_tokenizer_count(kind):
+    tokenizers = kind(), kind(), kind(add_bos_token=True), kind(lowers=True)
+    assert len(set(map(fingerprint, tokenizers))) == 3

@@ -196,3 +196,57 @@ def test_a_table_comes_back_mapped_and_not_copied(tmp_path):
     stored = through(table, tmp_path)
     assert pa.total_allocated_bytes() - before < 10_000
     assert stored.equals(table, check_metadata=True)
+
+
+class Refilling:
+    """Makes every row in the same buffers."""
+
+    def __init__(self):
+        self.row = {"flat": [0], "deep": {"pair": ([0], [0])}, "arrays": [np.zeros(1)]}
+
+    def fill(self, n):
+        self.row["flat"][0] = self.row["deep"]["pair"][1][0] = self.row["arrays"][0][0] = n
+        return self.row
+
+
+class Iterated(Refilling):
+    def __iter__(self):
+        return map(self.fill, range(3))
+
+
+class Indexed(Refilling):
+    __getitem__ = Refilling.fill
+
+    def __len__(self):
+        return 3
+
+
+@pytest.mark.parametrize("make", [Iterated, Indexed, lambda: iter(Iterated())])
+def test_buffers_may_be_reused_at_any_depth_by_any_source(make, tmp_path):
+    found = [(r.flat, r.deep, r.arrays[0].tolist()) for r in through(make(), tmp_path)]
+    assert found == [([n], {"pair": ([0], [n])}, [n]) for n in range(3)]
+
+
+def test_a_generator_may_reuse_a_tensor(tmp_path):
+    counter = pytest.importorskip("torch").zeros(1)
+    rows = through(({"n": counter.add_(1)} for _ in range(3)), tmp_path)
+    assert [row.n.tolist() for row in rows] == [[1], [2], [3]]
+
+
+def test_a_generated_row_that_holds_itself_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="nests more than 16 deep"):
+        through(iter([{"x": endless()}]), tmp_path)
+
+
+def test_a_first_row_of_none_does_not_become_a_row_of_nones(tmp_path):
+    with pytest.raises(ValueError, match="row 0 is a NoneType, but later rows have fields"):
+        through([None, {"x": 1}], tmp_path)
+
+
+def test_a_dataset_with_its_own_way_of_fetching_is_not_stored_without_it(tmp_path):
+    class Doubling(datasets.Dataset):
+        def __getitem__(self, number):
+            return {"x": 2 * super().__getitem__(number)["x"]}
+
+    with pytest.raises(ValueError, match="a Doubling, whose way of fetching rows is code"):
+        through(Doubling(pa.table({"x": [1]})), tmp_path)

@@ -159,3 +159,44 @@ def test_an_encoder_learns_to_match_pairs_that_come_from_a_worker(bert):
         optimizer.step()
     assert scores.argmax(1).tolist() == list(range(6))
     assert batch.to("meta").query.input_ids.device.type == "meta"
+
+
+@pytest.mark.parametrize("wrap", [list, lambda cell: np.array([cell]), None])
+@pytest.mark.parametrize(
+    ("group", "column", "output", "pad"),
+    [
+        ("completion_", "completion_mask", "completion_mask", 0),
+        ("token_", "token_type_ids", "token_type_ids", 0),
+        ("special_", "special_tokens_mask", "special_tokens_mask", 1),
+        ("label_", "label_ids", "labels", -100),
+    ],
+)
+def test_a_known_column_stays_with_the_plain_ids_whatever_a_group_is_called(
+    left_bert, wrap, group, column, output, pad
+):
+    row = {"input_ids": [7, 8, 9], column: [0, 1, 1], f"{group}input_ids": [8, 9]}
+    rows = [{n: wrap(cell) for n, cell in row.items()}] if wrap else pa.Table.from_pylist([row])
+    batch = DataCollatorWithPadding(left_bert, pad_to_multiple_of=4, return_tensors="np")(rows)
+    assert batch[output].tolist() == [[pad, 0, 1, 1]]
+    assert batch[f"{group}input_ids"].tolist() == [[0, 0, 8, 9]]
+
+
+def test_such_a_column_goes_with_the_group_whose_lengths_it_has(bert):
+    rows = [
+        {"input_ids": [7, 8], "completion_input_ids": ids, "completion_mask": [1] * len(ids)}
+        for ids in ([7, 8], [7, 8, 9])
+    ]
+    batch = DataCollatorWithPadding(bert, return_tensors="np")(rows)
+    assert batch.completion_mask.tolist() == [[1, 1, 0], [1, 1, 1]]
+
+
+def test_a_warning_names_the_ids_of_its_group(bert):
+    collator = DataCollatorWithPadding(bert, pad_to_multiple_of=4, return_tensors="np")
+    with pytest.warns(UserWarning, match="'query_weight' is as long as query_input_ids in"):
+        collator([{"query_input_ids": [7, 8], "query_weight": [1, 2]}])
+
+
+def test_several_ragged_sequences_may_come_as_an_array_of_arrays(bert):
+    data = datasets.Dataset.from_dict({"negative_input_ids": [[[1], [2, 3]], [[4, 5], [6, 7]]]})
+    batch = DataCollatorWithPadding(bert, return_tensors="np")(list(data.with_format("numpy")))
+    assert batch.negative_input_ids.tolist() == [[[1, 0], [2, 3]], [[4, 5], [6, 7]]]

@@ -204,3 +204,13 @@ def test_what_cannot_be_checked_is_an_error_and_not_a_pass(tmp_path):
         check_packing(model)
     with pytest.raises(ValueError, match="a trainer has its own collator"):
         check_packing(trainer_on([{"input_ids": [5]}], tmp_path), Flattening())
+
+
+def test_boundaries_that_a_collator_pops_and_ignores_are_still_checked():
+    def collate(rows):
+        for row in rows:
+            del row["seq_lengths"]
+        return sound("llama")(rows)
+
+    packs = ({"input_ids": list(range(n, n + 6)), "seq_lengths": [3, 3]} for n in (10, 20))
+    assert check_packing(tiny("llama"), collate, rows=packs).leaks

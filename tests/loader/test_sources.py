@@ -137,3 +137,28 @@ heavy = {"torch", "tensorflow", "jax", "transformers", "datasets", "pyarrow", "f
 print(len(list(loader)), heavy & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1 set()\n"
+
+
+class WithStart(datasets.Dataset):
+    def __getitem__(self, numbers):
+        return {"input_ids": [[101, *ids] for ids in super().__getitem__(numbers)["input_ids"]]}
+
+
+def test_a_subclass_of_dataset_fetches_and_is_measured_in_its_own_way():
+    data = WithStart(pa.table({"input_ids": [[7], [8, 9]]}))
+    batches = [batch.input_ids.tolist() for batch in Loader(data, PADDER, max_tokens=4)]
+    assert batches == [[[101, 8, 9]], [[101, 7]]]
+
+
+def test_a_transform_that_is_set_after_the_loader_was_made_is_applied():
+    data = datasets.Dataset.from_dict({"input_ids": [[7], [8]]})
+    loader = Loader(data, PADDER, batch_size=2)
+    assert [batch.input_ids.tolist() for batch in loader] == [[[7], [8]]]
+    data.set_transform(lambda rows: {"input_ids": [[-ids[0]] for ids in rows["input_ids"]]})
+    assert [batch.input_ids.tolist() for batch in loader] == [[[-7], [-8]]]
+
+
+def test_any_function_gets_the_rows_that_a_cache_gives(tmp_path):
+    rows = fc.cached(tmp_path, lambda: [{"span": (1, 2)}, {"span": (3, 4)}], 0)
+    loader = Loader(rows, lambda batch: [row.span for row in batch], batch_size=2)
+    assert list(loader) == [[(1, 2), (3, 4)]]

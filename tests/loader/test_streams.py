@@ -1,9 +1,12 @@
 """A loader over rows that can only be read in order."""
 
+import dataclasses
 import itertools
 import json
 import warnings
 import weakref
+from collections import OrderedDict, UserDict
+from collections.abc import Mapping
 from types import SimpleNamespace
 
 import datasets
@@ -101,8 +104,9 @@ def test_ranks_stop_together_and_each_row_is_seen_or_counted(limit, world_size, 
 
 
 def test_packs_of_an_endless_stream_are_full_and_few_rows_are_held():
-    class Row(SimpleNamespace):
-        __hash__, __eq__ = object.__hash__, object.__eq__
+    class Row:
+        def __init__(self, input_ids):
+            self.input_ids = input_ids
 
     alive, rng = weakref.WeakSet(), np.random.default_rng(0)
 
@@ -337,3 +341,19 @@ def test_two_ranks_with_uneven_streams_train_stop_together_and_resume(tmp_path):
     for rank in (first, second):
         assert f"left {300 - len(seen)} of the rows over" in rank["warnings"][0]
         assert "left more than 10," in rank["warnings"][-1]
+
+
+@dataclasses.dataclass
+class Feature:
+    n: int
+
+
+@pytest.mark.parametrize("kind", [OrderedDict, UserDict, fc.Batch, SimpleNamespace, Feature])
+def test_a_stream_may_fill_one_row_of_any_kind_again_and_again(kind):
+    def rows():
+        row = kind(n=0)
+        for n in range(3):
+            (row if isinstance(row, Mapping) else vars(row))["n"] = n
+            yield row
+
+    assert list(Loader(rows(), list, batch_size=3)) == [[kind(n=0), kind(n=1), kind(n=2)]]

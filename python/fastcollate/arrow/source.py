@@ -17,6 +17,7 @@ InPlace = tuple[_native.ArrowNumbers, NDArray[np.int64], list[tuple[str, int | l
 
 # The formats of `datasets` whose rows the extension can stand in for, and their frameworks.
 _FORMATS = {None: None, "python": None, "torch": "pt", "numpy": "np"}
+_FETCHING = {"__getitem__", "__getitems__", "_getitem", "__len__"}
 
 
 def is_arrow(data: Any) -> bool:
@@ -28,13 +29,22 @@ def is_dataset(data: Any) -> bool:
     return isinstance(data, getattr(sys.modules.get("datasets"), "Dataset", ()))
 
 
+def fetches_in_its_own_way(dataset: Any) -> bool:
+    """Whether a user's subclass of `Dataset` may give other rows than those in its table."""
+    return any(
+        not kind.__module__.startswith(("datasets.", "fastcollate."))
+        and _FETCHING & vars(kind).keys()
+        for kind in type(dataset).__mro__
+    )
+
+
 def arrow_source(data: Any) -> ArrowSource | None:
     """`None` unless `data` is an Arrow table, or a dataset whose rows are just what it stores."""
     if is_dataset(data):
         form = data.format
         is_mixed = form["output_all_columns"] and form["type"] is not None
         is_stored = form["type"] in _FORMATS and not form["format_kwargs"] and not is_mixed
-        return DatasetSource(data) if is_stored else None
+        return DatasetSource(data) if is_stored and not fetches_in_its_own_way(data) else None
     return ArrowSource(data) if is_arrow(data) else None
 
 

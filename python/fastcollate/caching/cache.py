@@ -36,7 +36,7 @@ def cached(directory: str | os.PathLike[str], build: Callable[[], Any], key: Any
     Example:
         >>> import tempfile
         >>> texts = ["a row", "another row"]
-        >>> with tempfile.TemporaryDirectory() as directory:
+        >>> with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
         ...     rows = cached(directory, lambda: tokenizer(texts), key=[tokenizer, texts])
         ...     len(rows), rows[1]["input_ids"]
         (2, [101, 2178, 5216, 102])

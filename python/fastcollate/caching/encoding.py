@@ -26,7 +26,7 @@ Form = Any
 # Names the row and the field that a position among the values at hand belongs to.
 Locate = Callable[[int], tuple[int, str]]
 
-_DEEPEST = 16
+DEEPEST = 16
 _NUMBERS = (int, float, np.integer, np.float16, np.float32, np.bool_)
 _KINDS: dict[str, Any] = {
     "a number": _NUMBERS,
@@ -47,8 +47,8 @@ def encode(values: list[Any], locate: Locate, depth: int = 0) -> tuple[Any, Form
     kind = _one_kind(values, types, locate)
     if kind not in ("a dict", "a list"):
         return _scalars(values, types, kind, locate), "plain"
-    if depth > _DEEPEST:
-        raise _refusal(locate, 0, f"it nests more than {_DEEPEST} deep")
+    if depth > DEEPEST:
+        raise _refusal(locate, 0, f"it nests more than {DEEPEST} deep")
     if kind == "a dict":
         return _dicts(values, locate, depth)
     if types == {np.ndarray}:

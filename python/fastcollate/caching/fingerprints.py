@@ -49,7 +49,7 @@ def fingerprint(tokenizer: Any) -> str:
             f"a {type(tokenizer).__name__} is not a tokenizer; pass one of transformers or "
             "tokenizers, such as processor.tokenizer"
         )
-    content = _pipeline(tokenizer) if hasattr(tokenizer, "to_str") else _content(tokenizer)
+    content = _bare_content(tokenizer) if hasattr(tokenizer, "to_str") else _content(tokenizer)
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -58,6 +58,14 @@ def is_tokenizer(value: Any) -> bool:
     return hasattr(kind, "get_vocab") and (
         hasattr(kind, "to_str") or hasattr(kind, "save_vocabulary")
     )
+
+
+def _bare_content(backend: Any) -> dict[str, Any]:
+    content = _pipeline(backend)
+    # `to_str` leaves it out. So do we where it is off, which keeps the names of stored caches.
+    if getattr(backend, "encode_special_tokens", False):
+        content["encode_special_tokens"] = True
+    return content
 
 
 def _content(tokenizer: Any) -> dict[str, Any]:
@@ -73,7 +81,7 @@ def _content(tokenizer: Any) -> dict[str, Any]:
     pipeline = _pipeline(backend)
     # transformers sets both on every call, from that call's arguments.
     del pipeline["truncation"], pipeline["padding"]
-    return content | {"pipeline": pipeline, "options": _options(tokenizer, {})}
+    return content | {"pipeline": pipeline, "options": _options(tokenizer, type(tokenizer), {})}
 
 
 def _pipeline(backend: Any) -> dict[str, Any]:
@@ -105,14 +113,29 @@ def _python_content(tokenizer: Any) -> dict[str, Any]:
             str(index): [getattr(token, flag) for flag in flags]
             for index, token in tokenizer.added_tokens_decoder.items()
         },
-        "options": _options(tokenizer, tokenizer.init_kwargs),
+        "options": _python_options(tokenizer),
     }
 
 
-def _options(tokenizer: Any, given: dict[str, Any]) -> dict[str, Any]:
-    """The present values of the options that the tokenizer's own class adds."""
+def _python_options(tokenizer: Any) -> dict[str, Any]:
+    """With no pipeline to show their effect, those of base classes count too."""
+    options: dict[str, Any] = {}
+    kind: Any
+    for kind in type(tokenizer).__mro__:
+        if hasattr(kind, "vocab_files_names"):
+            options |= _options(tokenizer, kind, tokenizer.init_kwargs)
+            # Flags such as `add_bos_token` are named like the tokens, which `_options` leaves out.
+            for name, parameter in inspect.signature(kind.__init__).parameters.items():
+                value = getattr(tokenizer, name, None) if name.startswith("add_") else None
+                if isinstance(value, bool) and value != parameter.default:
+                    options[name] = value
+    return options
+
+
+def _options(tokenizer: Any, kind: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """The present values of the options that the constructor of `kind` names."""
     options = {}
-    for name in inspect.signature(type(tokenizer).__init__).parameters:
+    for name in inspect.signature(kind.__init__).parameters:
         if name in _NOT_OPTIONS or name.endswith(("_file", "_token", "_tokens")):
             continue
         if name not in tokenizer.vocab_files_names:

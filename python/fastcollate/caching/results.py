@@ -10,7 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from fastcollate.arrow.source import is_dataset
+from fastcollate.arrow.source import fetches_in_its_own_way, is_dataset
 from fastcollate.caching import files
 from fastcollate.caching.rows import CachedRows
 from fastcollate.caching.tabulating import tabulate
@@ -51,6 +51,11 @@ def store(path: Path, result: Any) -> None:
 
 
 def _format_of(dataset: Any) -> dict[str, Any]:
+    if fetches_in_its_own_way(dataset):
+        raise ValueError(
+            f"build() returned a {type(dataset).__name__}, whose way of fetching rows is code and "
+            "can't be stored; return its rows, or a plain datasets.Dataset"
+        )
     settings: dict[str, Any] = dict(dataset.format)
     if settings["type"] == "custom":
         raise ValueError(

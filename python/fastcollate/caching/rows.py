@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fastcollate.arrow.source import ArrowSource
 from fastcollate.caching import decoding, files
 
 _ROWS_AT_ONCE = 256
@@ -60,10 +62,14 @@ class CachedRows(Sequence[Any]):
         for start in range(0, len(self), _ROWS_AT_ONCE):
             yield from self._decode(self.table.slice(start, _ROWS_AT_ONCE))
 
-    @property
+    @cached_property
     def is_native(self) -> bool:
-        """Whether the table's rows, as Arrow gives them, are these rows."""
+        """Whether our collators make the same batch of the table's rows as of these."""
         return self._form[0] == "record" and all(map(decoding.is_native, self._form[1].values()))
+
+    def source(self) -> ArrowSource:
+        """The table, for a `Loader` to read in place."""
+        return _NativeSource(self) if self.is_native else ArrowSource(self.table)
 
     def _decode(self, table: Any) -> list[Any]:
         rows: list[Any] = []
@@ -73,3 +79,17 @@ class CachedRows(Sequence[Any]):
             else:
                 rows += decoding.decode(batch.column(0), self._form)
         return rows
+
+
+class _NativeSource(ArrowSource):
+    """A collator that is not ours gets the cache's own rows, with their attributes and tuples."""
+
+    def __init__(self, rows: CachedRows) -> None:
+        super().__init__(rows.table)
+        self._rows = rows
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._rows,)
+
+    def rows(self, numbers: NDArray[np.int64]) -> list[dict[str, Any]]:
+        return self._rows.__getitems__(numbers)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,11 +17,11 @@ def tabulate(result: Any) -> tuple[Any, encoding.Form]:
     """A record batch with a column for each field, or the one column `row` for bare rows."""
     if isinstance(result, Mapping):
         rows = _transposed(result)
-    elif isinstance(result, Iterator):
-        rows = [_snapshot(_fields(row)) for row in result]
-    else:
+    elif type(result) in (list, tuple):
         rows = list(map(_fields, result))
-    if rows and isinstance(rows[0], dict):
+    else:
+        rows = [_snapshot(_fields(row), ()) for row in result]
+    if any(isinstance(row, dict) for row in rows):
         _check_fields(rows)
     array, form = encoding.encode(rows, lambda at: (at, ""))
     if form[0] == "record":
@@ -42,15 +42,25 @@ def _transposed(columns: Mapping[str, Any]) -> list[Any]:
     return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
 
 
-def _snapshot(row: Any) -> Any:
-    """A generator may fill one buffer again and again."""
-    if isinstance(row, dict):
-        return {name: _copy(cell) for name, cell in row.items()}
-    return _copy(row)
+def _snapshot(value: Any, around: tuple[int, ...]) -> Any:
+    """A copy at every depth, since whatever makes the rows may fill one buffer again and again.
 
-
-def _copy(cell: Any) -> Any:
-    return copy.copy(cell) if isinstance(cell, list | dict | np.ndarray) else cell
+    `deepcopy` would take a tensor's whole storage, and fail on what `encode` refuses by name.
+    """
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return value.copy()
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    if id(value) in around or len(around) > encoding.DEEPEST:
+        return value
+    around = (*around, id(value))
+    if isinstance(value, Mapping):
+        return {name: _snapshot(item, around) for name, item in value.items()}
+    if not isinstance(value, list | tuple | np.ndarray) or getattr(value, "ndim", 1) == 0:
+        return value
+    is_flat = set(map(type, value)) <= {int, float, bool, str}
+    items = list(value) if is_flat else [_snapshot(item, around) for item in value]
+    return tuple(items) if isinstance(value, tuple) else items
 
 
 def _fields(row: Any) -> Any:
@@ -66,6 +76,8 @@ def _fields(row: Any) -> Any:
 
 
 def _check_fields(rows: list[Any]) -> None:
+    if not isinstance(rows[0], dict):
+        raise ValueError(f"row 0 is a {type(rows[0]).__name__}, but later rows have fields")
     names = rows[0].keys()
     for number, row in enumerate(rows):
         if not isinstance(row, dict):

@@ -6,6 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from fastcollate import _native
 from fastcollate.arrow import in_place
 from fastcollate.arrow.picked import PickedRows
@@ -70,9 +72,14 @@ def depth(cell: Any) -> int:
     """A cell's number of axes, going by its first items."""
     found = 0
     # The extension refuses deeper cells, such as a list that holds itself.
-    while found < 9 and not hasattr(cell, "shape"):
+    while found < 9 and (not hasattr(cell, "shape") or _is_ragged_array(cell)):
         if isinstance(cell, str | bytes | Mapping) or not hasattr(cell, "__len__"):
             return found
         found += 1
         cell = next(iter(cell), None)
     return found + len(getattr(cell, "shape", ()))
+
+
+def _is_ragged_array(cell: Any) -> bool:
+    """As the format "numpy" of `datasets` holds sequences of different lengths."""
+    return isinstance(cell, np.ndarray) and cell.dtype == object and cell.ndim > 0

@@ -10,11 +10,18 @@ from typing import Any
 from fastcollate import _native, frameworks
 from fastcollate.batch import Batch
 from fastcollate.collators import own_pad
+from fastcollate.collators.causal import PROMPT_MASKS
 from fastcollate.collators.layout import Layout, Warn
 from fastcollate.collators.padder import pad_rows, warn_of_ambiguous
 from fastcollate.collators.parts import Parts, depth
 
 _ORDINARY = frozenset({"input_ids", "attention_mask", "token_type_ids", "label", "labels"})
+# Columns of the plain ids whose names look like those of a group, as beside `completion_input_ids`.
+_LOOK_PREFIXED = (
+    *own_pad.STANDARD,
+    *PROMPT_MASKS,
+    *("label_ids", "word_ids", "position_ids", "offset_mapping"),
+)
 
 
 def pad_sequences(
@@ -101,6 +108,8 @@ def pad_groups(
     prefixes = [*_prefixes(rest, layout), *([""] if layout.main in rest else [])]
     for prefix in prefixes:
         names = [name for name in rest if str(name).startswith(prefix)]
+        if prefix and layout.main in rest:
+            names = [name for name in names if not _follows_plain_ids(parts, name, layout)]
         group = {name[len(prefix) :] if prefix else name: rest.pop(name) for name in names}
         is_several = bool(prefix) and _is_several(parts.first(prefix + layout.main))
         for name, column in pad(parts.batch(group), is_several, prefix.__add__).items():
@@ -108,6 +117,20 @@ def pad_groups(
     padded |= parts.without_ids(rest, layout, framework)
     masks = [f"{str(name).removesuffix(layout.main)}attention_mask" for name in parts.columns]
     return {name: padded[name] for name in (*parts.columns, *masks, *padded) if name in padded}
+
+
+def _follows_plain_ids(parts: Parts, name: str, layout: Layout) -> bool:
+    def lengths(column: str) -> list[int | None]:
+        return [_length(cell) for cell in parts.cells(column)]
+
+    return name in _LOOK_PREFIXED and lengths(name) == lengths(layout.main)
+
+
+def _length(cell: Any) -> int | None:
+    """Without the first axis of a tokenizer's tensors."""
+    if (axes := depth(cell)) == 0:
+        return None
+    return len(cell[0] if axes > 1 and len(cell) == 1 else cell)
 
 
 def _is_several(ids: Any) -> bool:
@@ -129,7 +152,7 @@ def _pad_group(
         return re.sub(r"(column '|pad_values=\{')([^']*)", lambda m: m[1] + spell(m[2]), message)
 
     def warn_of_group(topic: str, message: str) -> None:
-        warn(spell(topic), respell(message))
+        warn(spell(topic), respell(message).replace(f" {layout.main} ", f" {spell(layout.main)} "))
 
     prefix, chosen = spell(""), layout.pad_values or {}
     own = {name.removeprefix(prefix): chosen[name] for name in chosen if name.startswith(prefix)}

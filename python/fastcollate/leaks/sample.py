@@ -35,8 +35,11 @@ class Sample(NamedTuple):
 
 
 def of_rows(collator: Callable[[Any], Any], rows: Any) -> Sample:
+    rows = list(rows) if isinstance(rows, Iterator) else rows
+    # First, since a collator may pop the boundaries from its rows.
+    given = _as_dicts(rows)
     batch = collator(rows)
-    return Sample(batch, _locate(batch, _as_dicts(rows)))
+    return Sample(batch, _locate(batch, given))
 
 
 def of_made_up_rows(collator: Callable[[Any], Any], ids: Sequence[int]) -> Sample:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fastcollate.arrow import arrow_source
+from fastcollate.arrow.source import ArrowSource, arrow_source, is_dataset
 from fastcollate.loader.grouping import Numbers
 
 _ROWS_AT_ONCE = 1024
@@ -19,13 +19,22 @@ class Source:
         """`fields` names the parts of rows that are tuples."""
         self._data, self._fields = data, fields
         caching = sys.modules.get("fastcollate.caching.rows")
-        is_cache = caching is not None and isinstance(data, caching.CachedRows)
-        # The table that has the lengths. It has the rows too, unless they need decoding.
-        self._arrow = arrow_source(data.table if is_cache else data)
-        self._is_in_place = self._arrow is not None and (not is_cache or data.is_native)
-        if self._arrow is None:
+        self._is_cache = caching is not None and isinstance(data, caching.CachedRows)
+        self._is_dataset = is_dataset(data)
+        self._opened: tuple[str | None, ArrowSource | None] | None = None
+        if (arrow := self._arrow) is None:
             _check_indexable(data)
-        self.count = len(data if self._arrow is None else self._arrow)
+        self.count = len(data if arrow is None else arrow)
+
+    @property
+    def _arrow(self) -> ArrowSource | None:
+        """The table that has the lengths. It has the rows too, unless they need decoding."""
+        data = self._data
+        # `set_format` and `set_transform` change a dataset in place, and each renews this.
+        fingerprint = data._fingerprint if self._is_dataset else None
+        if self._opened is None or self._opened[0] != fingerprint:
+            self._opened = fingerprint, data.source() if self._is_cache else arrow_source(data)
+        return self._opened[1]
 
     @property
     def is_stored(self) -> bool:
@@ -40,8 +49,8 @@ class Source:
             )
 
     def take(self, numbers: Numbers) -> Any:
-        if self._arrow is not None and self._is_in_place:
-            return self._arrow.take(numbers)
+        if (arrow := self._arrow) is not None and (not self._is_cache or self._data.is_native):
+            return arrow.take(numbers)
         if fetch := getattr(self._data, "__getitems__", None):
             return fetch(numbers.tolist())
         return [self._data[number] for number in numbers.tolist()]

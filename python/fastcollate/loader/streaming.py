@@ -18,7 +18,7 @@ from fastcollate.loader import state as stored
 from fastcollate.loader.dealing import Hand, LeftOver
 from fastcollate.loader.progress import Position, Progress, Step
 from fastcollate.loader.settings import Settings
-from fastcollate.loader.streams import Stream, Window, own
+from fastcollate.loader.streams import Stream, Window, copy_of
 from fastcollate.options import bounded, flag
 from fastcollate.ranks import joined
 
@@ -158,7 +158,7 @@ class StreamSampler(Progress):
         return next(self._remaining(self._begin()), None)
 
     def _take(self, step: Step) -> Any:
-        return [own(row) for _, row in step.hand.rows]
+        return [copy_of(row) for _, row in step.hand.rows]
 
     def _advance(self, position: Position, step: Step) -> None:
         position.step, position.place.last = step.number + 1, step.hand

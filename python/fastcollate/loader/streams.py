@@ -5,10 +5,11 @@ from __future__ import annotations
 import copy
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Set
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Set
+from dataclasses import dataclass, is_dataclass, replace
 from functools import cached_property
 from itertools import count, islice
+from types import SimpleNamespace
 from typing import Any
 
 from fastcollate.arrow.source import is_arrow
@@ -31,9 +32,12 @@ def is_stream(data: Any) -> bool:
     return not is_numbered or _is_iterable_dataset(data, "torch.utils.data")
 
 
-def own(row: Any) -> Any:
-    """A generator may fill one dict again and again, and a collator may pop from it."""
-    return row.copy() if type(row) is dict else row
+def copy_of(row: Any) -> Any:
+    """A generator may fill one row again and again, and a collator may pop from it."""
+    if type(row) is dict:
+        return row.copy()
+    has_fields = isinstance(row, MutableMapping | SimpleNamespace) or is_dataclass(row)
+    return copy.copy(row) if has_fields else row
 
 
 @dataclass(eq=False)
@@ -69,7 +73,7 @@ class Stream:
         if start is None:
             next(islice(rows, number * self.size, number * self.size), None)
         for at in count(number):
-            held = [own(row) for row in islice(rows, self.size)]
+            held = [copy_of(row) for row in islice(rows, self.size)]
             if not held and at == 0 and self._had_rows:
                 raise self._used_up()
             if held:
