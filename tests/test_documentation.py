@@ -1,7 +1,10 @@
-"""The examples and the docstrings run, and give what they say."""
+"""The examples, the docstrings and the pages run, and give what they say."""
 
+import ast
 import doctest
 import importlib
+import importlib.util
+import inspect
 import re
 import runpy
 from pathlib import Path
@@ -12,8 +15,36 @@ import pytest
 import fastcollate
 from reference import shared
 
-EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
-FRAMEWORKS = ("torch", "keras", "jax")
+ROOT = Path(__file__).parents[1]
+PACKAGE = Path(fastcollate.__file__).parent
+# What shows that code needs a package that one of the test environments lacks.
+NEEDS = {
+    "torch": r"(import|from) torch\b|Trainer\(|LMHeadModel\(",
+    "tensorflow": r"import keras\b|\.to_tf_dataset\(",
+    "jax": r"import jax\b",
+    "trl": r"from trl\b",
+}
+
+
+def read(path):
+    return path.read_text(encoding="utf-8")
+
+
+def missing_for(code):
+    needed = [name for name, sign in NEEDS.items() if re.search(sign, code)]
+    return [name for name in needed if not importlib.util.find_spec(name)]
+
+
+def skip_unless_runnable(code):
+    if missing := missing_for(code):
+        pytest.skip(f"needs {missing[0]}")
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 PRINTS = {
     "demo": r"masked LM .*×   equal but for the masks",
     "embedding_pairs": "4 of 4 matched",
@@ -29,47 +60,115 @@ PRINTS = {
 }
 
 
-def skip_without_frameworks(code):
-    for name in FRAMEWORKS:
-        if re.search(rf"^(import|from) {name}\b", code, re.MULTILINE):
-            pytest.importorskip(name)
-
-
-@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_an_example_runs(path, capsys):
-    skip_without_frameworks(path.read_text())
+    skip_unless_runnable(read(path))
     runpy.run_path(str(path), run_name="__main__")
     assert re.search(PRINTS[path.stem], capsys.readouterr().out)
 
 
-PACKAGE = Path(fastcollate.__file__).parent
-DOCUMENTED = sorted(path for path in PACKAGE.rglob("*.py") if ">>>" in path.read_text())
+def modules_with(text):
+    paths = (path for path in sorted(PACKAGE.rglob("*.py")) if text in read(path))
+    names = (".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts) for path in paths)
+    return [name.removesuffix(".__init__") for name in names]
 
 
-@pytest.mark.parametrize("source", DOCUMENTED, ids=lambda path: str(path.relative_to(PACKAGE)))
-def test_the_docstrings_of_a_module_are_true(source):
-    parts = source.relative_to(PACKAGE.parent).with_suffix("").parts
-    name = ".".join(parts).removesuffix(".__init__")
-    if "torch" in " ".join(re.findall(">>> .*", source.read_text())):
-        pytest.importorskip("torch")
+def load(name):
+    if name == "fastcollate.ray":
+        pytest.importorskip("ray")
+    return importlib.import_module(name)
+
+
+@pytest.mark.parametrize("name", modules_with(">>>"))
+def test_the_docstrings_of_a_module_are_true(name):
+    """They may use the package's public names, `np` and two tokenizers without importing them."""
     names = {public: getattr(fastcollate, public) for public in fastcollate.__all__}
     names |= {"np": np, "tokenizer": shared("bert"), "t5_tokenizer": shared("t5")}
-    module = importlib.import_module(name)
-    result = doctest.testmod(module, globs=names | vars(module))
-    assert (result.failed, result.attempted > 0) == (0, True)
+    module, runner = load(name), doctest.DocTestRunner(verbose=False)
+    for test in doctest.DocTestFinder().find(module, globs=names | vars(module)):
+        if not missing_for(test.docstring or ""):
+            runner.run(test)
+    if runner.tries == 0:
+        skip_unless_runnable(inspect.getsource(module))
+    assert (runner.failures, runner.tries > 0) == (0, True)
 
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+@pytest.mark.parametrize("name", modules_with("\n__all__ = "))
+def test_every_public_name_has_an_example_that_is_run(name):
+    module, lacking = load(name), []
+    for public in module.__all__:
+        examples = doctest.DocTestParser().get_examples(getattr(module, public).__doc__ or "")
+        run = [example for example in examples if not example.options.get(doctest.SKIP)]
+        # `PackingPlan` is shown through the function that makes one.
+        shown = {"PackingPlan": "plan_packing"}.get(public, public)
+        if not any(re.search(rf"\b{shown}\b", example.source) for example in run):
+            lacking.append(public)
+    assert lacking == []
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.stem
-)
-def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
-    """Blocks marked `python` run in order and hold their own assertions; `py` marks a fragment."""
-    code = "\n".join(BLOCK.findall(page.read_text()))
-    skip_without_frameworks(code)
-    monkeypatch.chdir(tmp_path)
-    exec(compile(code, page.name, "exec"), {"__name__": "__main__"})
+@pytest.mark.parametrize("name", modules_with("\n__all__ = "))
+def test_every_public_method_has_a_docstring(name):
+    module = load(name)
+    classes = filter(inspect.isclass, (getattr(module, public) for public in module.__all__))
+    lacking = {
+        f"{kind.__name__}.{method}"
+        for public in classes
+        for kind in public.__mro__
+        if kind.__module__.startswith("fastcollate.")
+        for method, value in vars(kind).items()
+        if not method.startswith("_")
+        and (inspect.isfunction(value) or isinstance(value, property))
+        and not inspect.getdoc(value)
+    }
+    assert sorted(lacking) == []
+
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def on_pages_with(text):
+    pages = [page for page in PAGES if text in read(page)]
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.stem)
+
+
+@on_pages_with("```python\n")
+def test_the_code_on_a_page_runs(page, capsys):
+    """Blocks marked `python` run in order. One marked `output` is what the one before printed."""
+    blocks = [block for block in BLOCK.findall(read(page)) if block[0] in ("python", "output")]
+    # Later blocks may build on the first. One that needs another framework is left out alone.
+    skip_unless_runnable(blocks[0][1])
+    names, printed = {"__name__": "__main__"}, None
+    for kind, text in blocks:
+        if kind == "output":
+            assert printed in (None, text)
+        elif missing_for(text):
+            printed = None
+        else:
+            exec(compile(text, page.name, "exec"), names)
+            printed = capsys.readouterr().out
+
+
+@on_pages_with("```py\n")
+def test_the_fragments_on_a_page_compile_and_import_what_exists(page):
+    """A block marked `py` needs something that a test should not start, such as a cluster."""
+    for code in (text for kind, text in BLOCK.findall(read(page)) if kind == "py"):
+        for node in ast.walk(ast.parse(code, page.name)):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("fastcollate"):
+                assert {alias.name for alias in node.names} <= set(load(node.module).__all__)
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", BLOCK.sub("", read(page)), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+@on_pages_with("](")
+def test_the_links_on_a_page_lead_somewhere(page):
+    broken = []
+    for link in re.findall(r"\]\(([^):]+)\)", BLOCK.sub("", read(page))):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert broken == []

@@ -14,9 +14,13 @@ class ArrowCollate(ArrowBatchCollateFn):  # type: ignore[misc]
     """Has Ray hand `collator` each batch as an Arrow table, which it reads in place.
 
     Ray chooses the batch's format by the class of its `collate_fn`. A bare collator works too,
-    but gets NumPy arrays that Ray must build first::
+    but gets NumPy arrays that Ray must build first. Pass it as in
+    `dataset.iter_torch_batches(collate_fn=ArrowCollate(collator))`, and Ray calls it like this:
 
-        dataset.iter_torch_batches(batch_size=32, collate_fn=ArrowCollate(collator))
+    >>> import pyarrow as pa
+    >>> collate = ArrowCollate(DataCollatorWithPadding(tokenizer, return_tensors="np"))
+    >>> collate(pa.table({"input_ids": [[7, 8], [9]]})).input_ids.tolist()
+    [[7, 8], [9, 0]]
     """
 
     def __init__(self, collator: Callable[[Any], Any]) -> None:

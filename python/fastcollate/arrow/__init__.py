@@ -28,7 +28,12 @@ def zero_copy(dataset: Any) -> Any:
 
 
 def in_place(batch: Any) -> InPlace | None:
-    """What the extension needs to read a batch in place; `None` if it is not Arrow."""
+    """What the extension needs to read a batch in place; `None` if it is not Arrow.
+
+    >>> import pyarrow as pa
+    >>> in_place(pa.table({"input_ids": [[7]]})) is None, in_place([{"input_ids": [7]}]) is None
+    (False, True)
+    """
     if isinstance(batch, ArrowRows):
         return batch.in_place()
     if is_arrow(batch):

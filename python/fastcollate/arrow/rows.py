@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -33,6 +34,12 @@ class ArrowRows(list[Any]):
 
     It has to be a real list, since transformers and torch check for one. Once its rows exist they
     may have been edited, so from then on our collators read them too.
+
+    >>> import pyarrow as pa
+    >>> from fastcollate.arrow import ArrowSource
+    >>> rows = ArrowSource(pa.table({"input_ids": [[7, 8], [9]]})).take([1])
+    >>> type(rows) is ArrowRows, rows[0]
+    (True, {'input_ids': [9]})
     """
 
     def __init__(self, source: ArrowSource, numbers: NDArray[np.int64]) -> None:
@@ -41,9 +48,11 @@ class ArrowRows(list[Any]):
         self._pending: tuple[ArrowSource, NDArray[np.int64]] | None = (source, numbers)
 
     def in_place(self) -> InPlace | None:
+        """What the extension needs to read the rows, or `None` once they have been made."""
         return self._pending and self._pending[0].in_place(self._pending[1])
 
     def locate(self, error: ValueError) -> None:
+        """Adds the dataset's number for the row to an error about a row of this batch."""
         if self._pending is not None:
             name_dataset_row(error, self._pending[1])
 
@@ -65,6 +74,9 @@ class ArrowRows(list[Any]):
 
 
 def _filling(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A method of `list` that first makes the rows."""
+
+    @wraps(method)
     def call(*args: Any, **kwargs: Any) -> Any:
         for argument in args:
             if isinstance(argument, ArrowRows):

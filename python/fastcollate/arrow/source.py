@@ -1,4 +1,4 @@
-"""A table or a dataset, opened once so that any of its rows can be read in place."""
+"""Which tables and datasets can be read in place, and the reading of them."""
 
 from __future__ import annotations
 
@@ -39,7 +39,15 @@ def fetches_in_its_own_way(dataset: Any) -> bool:
 
 
 def arrow_source(data: Any) -> ArrowSource | None:
-    """`None` unless `data` is an Arrow table, or a dataset whose rows are just what it stores."""
+    """`None` unless `data` is an Arrow table, or a dataset whose rows are just what it stores.
+
+    >>> from datasets import Dataset
+    >>> data = Dataset.from_dict({"input_ids": [[7, 8], [9]]})
+    >>> arrow_source(data).lengths("input_ids").tolist()
+    [2, 1]
+    >>> arrow_source(data.with_transform(dict)) is None
+    True
+    """
     if is_dataset(data):
         form = data.format
         is_mixed = form["output_all_columns"] and form["type"] is not None
@@ -49,6 +57,15 @@ def arrow_source(data: Any) -> ArrowSource | None:
 
 
 class ArrowSource:
+    """An Arrow table, opened once so that our collators can read any of its rows in place.
+
+    >>> import pyarrow as pa
+    >>> source = ArrowSource(pa.table({"input_ids": [[7, 8], [9], [5]]}))
+    >>> DataCollatorWithPadding(tokenizer, return_tensors="np")(source.take([2, 0])).input_ids
+    array([[5, 0],
+           [7, 8]])
+    """
+
     def __init__(self, table: Any) -> None:
         import pyarrow as pa
 
@@ -71,6 +88,7 @@ class ArrowSource:
         return len(self._table if self._order is None else self._order)
 
     def take(self, numbers: Any) -> ArrowRows:
+        """The rows with these numbers, as a batch for any collator. Nothing is read yet."""
         rows, size = np.array(numbers, ndmin=1), len(self)
         if rows.size and (rows.ndim != 1 or rows.dtype.kind not in "iu"):
             raise TypeError(f"row numbers must be a sequence of integers, not of {rows.dtype}")
@@ -93,6 +111,7 @@ class ArrowSource:
         return lengths.astype(np.int64)
 
     def in_place(self, numbers: NDArray[np.int64]) -> InPlace:
+        """What the extension needs to read these rows. Only what is not numbers is copied."""
         others = self._objects(numbers) if self._others else {}
         columns = [
             (name, others[name] if at is None else at) for name, at in self._positions.items()
@@ -100,6 +119,7 @@ class ArrowSource:
         return self._numbers, self._stored(numbers), columns
 
     def rows(self, numbers: NDArray[np.int64]) -> list[dict[str, Any]]:
+        """These rows as Python objects."""
         return [self._table.slice(row, 1).to_pylist()[0] for row in numbers.tolist()]
 
     def _stored(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:

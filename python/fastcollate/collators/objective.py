@@ -25,6 +25,8 @@ _HOOKS = {"pt": "torch_mask_tokens", "np": "numpy_mask_tokens"}
 
 
 class ObjectiveCollator(Collator):
+    """Pads rows for a kernel to label. A subclass declares these fields, and has `_columns`."""
+
     tokenizer: Any
     pad_to_multiple_of: int | None
     pad_to_buckets: Sequence[int] | None
@@ -118,11 +120,22 @@ class RandomCollator(ObjectiveCollator):
         super().__setattr__(name, value)
 
     def set_epoch(self, epoch: int) -> None:
-        """Starts an epoch's masks from their beginning, here and in this collator's workers."""
+        """Starts an epoch's masks from their beginning, here and in this collator's workers.
+
+        >>> collator = DataCollatorForLanguageModeling(tokenizer, return_tensors="np", seed=0)
+        >>> first = collator([[2000] * 50]).labels
+        >>> collator.set_epoch(0)
+        >>> bool((collator([[2000] * 50]).labels == first).all())
+        True
+        """
         self._stream.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the stream of masks stands, as plain values that JSON can hold."""
+        """Where the stream of masks stands, as plain values that JSON can hold.
+
+        >>> DataCollatorForLanguageModeling(tokenizer, seed=7).state_dict()
+        {'version': 1, 'seed': 7, 'epoch': 0, 'streams': []}
+        """
         return self._stream.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -45,9 +45,14 @@ def check_packing(
 ) -> PackingReport:
     """Runs a few documents packed and alone, and reports whether they leak and what to change.
 
-    >>> print(check_packing(llama, DataCollatorWithFlattening()))  # doctest: +SKIP
-    The documents see each other: packed and alone, their outputs differ by 0.49.
-    - Set model.config.use_cache = False: with a cache, the model ignores the boundaries.
+    >>> from transformers import GPT2Config, GPT2LMHeadModel
+    >>> model = GPT2LMHeadModel(GPT2Config(n_embd=12, n_layer=1))
+    >>> report = check_packing(model, DataCollatorWithFlattening())
+    >>> report.leaks, report.advice
+    (True, ('Set model.config.use_cache = False: with a cache, the model ignores the boundaries.',))
+    >>> model.config.use_cache = False
+    >>> bool(check_packing(model, DataCollatorWithFlattening()))
+    True
 
     Args:
         model: A torch model, or a built trainer. A trainer's own rows go through its removal of

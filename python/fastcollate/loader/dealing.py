@@ -12,7 +12,7 @@ import numpy as np
 from fastcollate.loader.grouping import Groups
 from fastcollate.loader.settings import Settings
 from fastcollate.loader.sharding import even_out
-from fastcollate.loader.streams import Window
+from fastcollate.loader.windows import Window
 
 # Rows left over are counted no further than this, since a stream may be endless.
 _MOST_COUNTED = 10_000

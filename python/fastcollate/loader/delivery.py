@@ -11,7 +11,7 @@ from fastcollate.collators.objective import RandomCollator
 from fastcollate.loader.progress import Position, Step
 from fastcollate.loader.sampler import BatchSampler
 from fastcollate.loader.settings import Settings
-from fastcollate.loader.streaming import StreamSampler
+from fastcollate.loader.stream_sampler import StreamSampler
 from fastcollate.loader.widths import check_batch
 from fastcollate.masking.draws import Turn
 

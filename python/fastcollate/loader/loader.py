@@ -10,8 +10,8 @@ from fastcollate.loader.delivery import Collate, Delivery, Sampler
 from fastcollate.loader.sampler import BatchSampler
 from fastcollate.loader.settings import Settings, limits, place
 from fastcollate.loader.sources import Source
-from fastcollate.loader.streaming import StreamSampler
-from fastcollate.loader.streams import is_stream
+from fastcollate.loader.stream_sampler import StreamSampler
+from fastcollate.loader.windows import is_stream
 from fastcollate.options import bounded, flag
 
 if TYPE_CHECKING:
@@ -155,7 +155,7 @@ class Loader:
         """A `tf.data.Dataset` of these batches as dicts. Each pass over it is a pass of the loader.
 
         >>> loader = Loader([{"input_ids": [7]}], DataCollatorWithPadding(tokenizer), batch_size=1)
-        >>> loader.to_tf_dataset().element_spec["input_ids"].shape  # doctest: +SKIP
+        >>> loader.to_tf_dataset().element_spec["input_ids"].shape
         TensorShape([None, None])
         """
         from fastcollate.loader.tensorflow import dataset_of

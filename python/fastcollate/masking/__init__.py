@@ -1,1 +1,1 @@
-"""What the random objectives need besides their kernels: seeds, and facts about a vocabulary."""
+"""What objectives need besides their kernels: random numbers, and facts about a vocabulary."""

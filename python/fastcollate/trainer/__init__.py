@@ -18,10 +18,18 @@ def attach(trainer: Trainer, *, max_tokens: int | None = None, pack: int | None 
     the columns that it needs. Its masks are new in each epoch, the same in each evaluation, and
     the same after resuming from a checkpoint. A second call replaces the first one's arguments.
 
-    >>> attach(Trainer(model, args, collator, rows), max_tokens=8192).train()  # doctest: +SKIP
-    >>> attach(DataCollatorWithPadding(tokenizer))
-    Traceback (most recent call last):
-    ValueError: attach takes a built trainer, not a DataCollatorWithPadding
+    >>> from transformers import BertConfig, BertForMaskedLM, Trainer, TrainingArguments
+    >>> config = BertConfig(hidden_size=12, intermediate_size=12, num_hidden_layers=1)
+    >>> rows = [{"input_ids": [2000] * length} for length in (2, 8, 3, 7, 2, 4)]
+    >>> trainer = Trainer(
+    ...     BertForMaskedLM(config),
+    ...     TrainingArguments("output", use_cpu=True, report_to=[]),
+    ...     DataCollatorForLanguageModeling(tokenizer),
+    ...     rows,
+    ... )
+    >>> batches = attach(trainer, max_tokens=16).get_train_dataloader()
+    >>> sorted(tuple(batch["input_ids"].shape) for batch in batches)
+    [(2, 8), (4, 4)]
 
     Args:
         trainer: A built trainer. It is changed, and returned.

@@ -18,7 +18,7 @@ from fastcollate.loader import state as stored
 from fastcollate.loader.dealing import Hand, LeftOver
 from fastcollate.loader.progress import Position, Progress, Step
 from fastcollate.loader.settings import Settings
-from fastcollate.loader.streams import Stream, Window, copy_of
+from fastcollate.loader.windows import Stream, Window, copy_of
 from fastcollate.options import bounded, flag
 from fastcollate.ranks import joined
 
