@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastcollate.options import bounded
+from fastcollate.states import check_version, differences
 
 VERSION = 1
 
@@ -26,12 +27,7 @@ def _seal(order: int, step: int) -> int:
 
 def position(state: Any, settings: dict[str, Any]) -> tuple[int, int]:
     """The epoch and the step of a state that is complete, and is for these settings."""
-    version = state.get("version") if isinstance(state, Mapping) else None
-    if version != VERSION:
-        raise ValueError(
-            f"expected a Loader's state_dict() of version {VERSION}, found version {version!r} in "
-            f"a {type(state).__name__}; a later version needs a later fastcollate"
-        )
+    check_version(state, "a Loader's state_dict()", VERSION)
     if ("stream" in state) != (settings["rows"] is None):
         kinds = ("a stream", "numbered rows")[:: 1 if "stream" in state else -1]
         raise ValueError(
@@ -46,11 +42,8 @@ def position(state: Any, settings: dict[str, Any]) -> tuple[int, int]:
             raise KeyError("data")
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise _damaged(error) from error
-    if changed := [name for name in settings if saved[name] != settings[name]]:
-        before, now = (
-            ", ".join(f"{name}={values[name]!r}" for name in changed)
-            for values in (saved, settings)
-        )
+    if changed := differences(settings, saved, settings):
+        before, now = changed
         raise ValueError(
             f"the state is for {before}, but this Loader has {now}; make them the same, or start "
             f"the epoch again with set_epoch({epoch})"

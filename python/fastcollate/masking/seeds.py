@@ -26,6 +26,7 @@ from fastcollate.masking.draws import current_turn, global_draw, key_of
 from fastcollate.masking.slots import ELSEWHERE, HOME, SLOTS, child_name, worker_slot
 from fastcollate.options import bounded, integer
 from fastcollate.ranks import joined
+from fastcollate.states import check_version
 
 STATE_VERSION = 1
 
@@ -174,12 +175,7 @@ class Stream:
         return {"version": STATE_VERSION, "seed": self._seed, "epoch": epoch, "streams": streams}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        version = state.get("version") if isinstance(state, Mapping) else None
-        if version != STATE_VERSION:
-            raise ValueError(
-                f"expected a collator's state_dict() of version {STATE_VERSION}, "
-                f"found version {version!r}"
-            )
+        check_version(state, "a collator's state_dict()", STATE_VERSION)
         try:
             seed, epoch = state["seed"], bounded("epoch", state["epoch"])
             streams = [[bounded("a count", n) for n in line] for line in state["streams"]]

@@ -10,6 +10,7 @@ from torch.utils.data import IterableDataset
 from transformers import TrainerCallback
 from transformers.trainer_utils import has_length
 
+from fastcollate.states import check_version, differences
 from fastcollate.trainer.collating import Training
 
 VERSION = 1
@@ -89,12 +90,7 @@ class Progress(TrainerCallback):  # type: ignore[misc]
 def _read(saved: Any) -> tuple[Mapping[str, Any] | None, Any]:
     if saved is None:  # The run was not attached.
         return None, None
-    version = saved.get("version") if isinstance(saved, Mapping) else None
-    if version != VERSION:
-        raise ValueError(
-            f"expected the checkpoint's {_KEY!r} state in version {VERSION}, found version "
-            f"{version!r}; a later version needs a later fastcollate"
-        )
+    check_version(saved, f"the checkpoint's {_KEY!r} state", VERSION)
     if "collator" not in saved or not isinstance(saved.get("batching", 0), Mapping | None):
         raise ValueError(f"the checkpoint's {_KEY!r} state is damaged; use an earlier checkpoint")
     return saved["batching"], saved["collator"]
@@ -106,11 +102,8 @@ def _check_same(saved: Mapping[str, Any] | None, now: Mapping[str, Any] | None) 
         return
     saved, now = saved or {}, now or {}
     names = ("max_tokens", "pack") if not (saved and now) else now.keys() - {"sample", "order"}
-    if changed := sorted(name for name in names if saved.get(name) != now.get(name)):
-        before, after = (
-            ", ".join(f"{name}={values.get(name)!r}" for name in changed) for values in (saved, now)
-        )
-        cause = f"{before}, but this run has {after}"
+    if changed := differences(sorted(names), saved, now):
+        cause = ", but this run has ".join(changed)
     else:
         cause = "other rows, or a collator that pads otherwise"
     raise ValueError(
