@@ -38,15 +38,19 @@ class Collator(DataCollatorMixin):
     """
 
     def torch_call(self, features: Any) -> Batch:
+        """The batch as torch tensors. An override serves this framework only."""
         return self._finished_batch(features, "pt")
 
     def numpy_call(self, features: Any) -> Batch:
+        """The batch as NumPy arrays."""
         return self._finished_batch(features, "np")
 
     def tf_call(self, features: Any) -> Batch:
+        """The batch as TensorFlow tensors."""
         return self._finished_batch(features, "tf")
 
     def jax_call(self, features: Any) -> Batch:
+        """The batch as JAX arrays."""
         return self._finished_batch(features, "jax")
 
     def _finished_batch(self, rows: Any, framework: str) -> Batch:
