@@ -1,4 +1,4 @@
-"""A table or a dataset, opened once so that any of its rows can be read in place."""
+"""Which tables and datasets can be read in place, and the reading of them."""
 
 from __future__ import annotations
 
@@ -17,24 +17,55 @@ InPlace = tuple[_native.ArrowNumbers, NDArray[np.int64], list[tuple[str, int | l
 
 # The formats of `datasets` whose rows the extension can stand in for, and their frameworks.
 _FORMATS = {None: None, "python": None, "torch": "pt", "numpy": "np"}
+_FETCHING = {"__getitem__", "__getitems__", "_getitem", "__len__"}
 
 
 def is_arrow(data: Any) -> bool:
     return hasattr(type(data), "__arrow_c_stream__") or hasattr(type(data), "__arrow_c_array__")
 
 
+def is_dataset(data: Any) -> bool:
+    """Whether it is a `datasets.Dataset`, without importing that library."""
+    return isinstance(data, getattr(sys.modules.get("datasets"), "Dataset", ()))
+
+
+def fetches_in_its_own_way(dataset: Any) -> bool:
+    """Whether a user's subclass of `Dataset` may give other rows than those in its table."""
+    return any(
+        not kind.__module__.startswith(("datasets.", "fastcollate."))
+        and _FETCHING & vars(kind).keys()
+        for kind in type(dataset).__mro__
+    )
+
+
 def arrow_source(data: Any) -> ArrowSource | None:
-    """`None` unless `data` is an Arrow table, or a dataset whose rows are just what it stores."""
-    datasets = sys.modules.get("datasets")
-    if datasets and isinstance(data, datasets.Dataset):
+    """`None` unless `data` is an Arrow table, or a dataset whose rows are just what it stores.
+
+    >>> from datasets import Dataset
+    >>> data = Dataset.from_dict({"input_ids": [[7, 8], [9]]})
+    >>> arrow_source(data).lengths("input_ids").tolist()
+    [2, 1]
+    >>> arrow_source(data.with_transform(dict)) is None
+    True
+    """
+    if is_dataset(data):
         form = data.format
         is_mixed = form["output_all_columns"] and form["type"] is not None
         is_stored = form["type"] in _FORMATS and not form["format_kwargs"] and not is_mixed
-        return DatasetSource(data) if is_stored else None
+        return DatasetSource(data) if is_stored and not fetches_in_its_own_way(data) else None
     return ArrowSource(data) if is_arrow(data) else None
 
 
 class ArrowSource:
+    """An Arrow table, opened once so that our collators can read any of its rows in place.
+
+    >>> import pyarrow as pa
+    >>> source = ArrowSource(pa.table({"input_ids": [[7, 8], [9], [5]]}))
+    >>> DataCollatorWithPadding(tokenizer, return_tensors="np")(source.take([2, 0])).input_ids
+    array([[5, 0],
+           [7, 8]])
+    """
+
     def __init__(self, table: Any) -> None:
         import pyarrow as pa
 
@@ -57,6 +88,7 @@ class ArrowSource:
         return len(self._table if self._order is None else self._order)
 
     def take(self, numbers: Any) -> ArrowRows:
+        """The rows with these numbers, as a batch for any collator. Nothing is read yet."""
         rows, size = np.array(numbers, ndmin=1), len(self)
         if rows.size and (rows.ndim != 1 or rows.dtype.kind not in "iu"):
             raise TypeError(f"row numbers must be a sequence of integers, not of {rows.dtype}")
@@ -79,6 +111,7 @@ class ArrowSource:
         return lengths.astype(np.int64)
 
     def in_place(self, numbers: NDArray[np.int64]) -> InPlace:
+        """What the extension needs to read these rows. Only what is not numbers is copied."""
         others = self._objects(numbers) if self._others else {}
         columns = [
             (name, others[name] if at is None else at) for name, at in self._positions.items()
@@ -86,6 +119,7 @@ class ArrowSource:
         return self._numbers, self._stored(numbers), columns
 
     def rows(self, numbers: NDArray[np.int64]) -> list[dict[str, Any]]:
+        """These rows as Python objects."""
         return [self._table.slice(row, 1).to_pylist()[0] for row in numbers.tolist()]
 
     def _stored(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:

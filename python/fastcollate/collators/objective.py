@@ -14,7 +14,8 @@ from fastcollate.collators.base import Collator
 from fastcollate.collators.layout import Layout, PadValues, Task, layout_of
 from fastcollate.collators.padder import pad_rows
 from fastcollate.masking import vocabulary
-from fastcollate.masking.seeds import Draws, Stream
+from fastcollate.masking.draws import Draws
+from fastcollate.masking.seeds import Stream
 
 T = TypeVar("T")
 
@@ -24,6 +25,8 @@ _HOOKS = {"pt": "torch_mask_tokens", "np": "numpy_mask_tokens"}
 
 
 class ObjectiveCollator(Collator):
+    """Pads rows for a kernel to label. A subclass declares these fields, and has `_columns`."""
+
     tokenizer: Any
     pad_to_multiple_of: int | None
     pad_to_buckets: Sequence[int] | None
@@ -57,11 +60,17 @@ class ObjectiveCollator(Collator):
                 batch.to(first.device)
         return batch
 
-    def _cached(self, name: str, key: Hashable, build: Callable[[], T]) -> T:
-        """What `build` returns, kept for as long as `key` stays equal."""
+    def _cached(
+        self,
+        name: str,
+        key: Hashable,
+        build: Callable[[], T],
+        is_outdated: Callable[[T], bool] | None = None,
+    ) -> T:
+        """What `build` returns, kept until `key` changes or `is_outdated` says so of it."""
         cache: dict[str, tuple[Hashable, T]] = vars(self).setdefault("_cache", {})
         entry = cache.get(name)
-        if entry is None or entry[0] != key:
+        if entry is None or entry[0] != key or (is_outdated and is_outdated(entry[1])):
             entry = cache[name] = (key, build())
         return entry[1]
 
@@ -77,6 +86,7 @@ def trimmed(padded: _native.Padded, tokenizer: Any, layout: Layout) -> _native.P
 
 
 def long_of(framework: str) -> np.dtype[Any]:
+    """The widest integers that the framework takes."""
     return np.dtype(np.int32 if framework == "jax" else np.int64)
 
 
@@ -110,11 +120,22 @@ class RandomCollator(ObjectiveCollator):
         super().__setattr__(name, value)
 
     def set_epoch(self, epoch: int) -> None:
-        """Starts an epoch's masks from their beginning, here and in this collator's workers."""
+        """Starts an epoch's masks from their beginning, here and in this collator's workers.
+
+        >>> collator = DataCollatorForLanguageModeling(tokenizer, return_tensors="np", seed=0)
+        >>> first = collator([[2000] * 50]).labels
+        >>> collator.set_epoch(0)
+        >>> bool((collator([[2000] * 50]).labels == first).all())
+        True
+        """
         self._stream.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the stream of masks stands, as plain values that JSON can hold."""
+        """Where the stream of masks stands, as plain values that JSON can hold.
+
+        >>> DataCollatorForLanguageModeling(tokenizer, seed=7).state_dict()
+        {'version': 1, 'seed': 7, 'epoch': 0, 'streams': []}
+        """
         return self._stream.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
