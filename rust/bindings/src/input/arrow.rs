@@ -21,6 +21,7 @@ use crate::framework::Framework;
 /// One level of one chunk of a column: its lists, or at the bottom its numbers.
 pub struct Level {
     items: Items,
+    len: usize,
     nulls: Option<NullBuffer>,
     /// The framework whose arrays `datasets` would put the numbers in; `None` for lists.
     format: Option<Framework>,
@@ -89,16 +90,21 @@ impl Level {
             }
         };
         let nulls = data.nulls().filter(|nulls| nulls.null_count() > 0).cloned();
-        Some(Self { items, nulls, format })
+        Some(Self { items, len, nulls, format })
     }
 
+    /// `None` if the offsets have gone out of bounds since they were checked. Arrow's buffers are
+    /// meant to be immutable, but may be a NumPy array's or a mapped file's.
     #[allow(clippy::cast_sign_loss, clippy::cast_possible_truncation)]
-    fn value<'py>(&self, at: usize, is_cell: bool) -> Value<'py> {
+    fn value<'py>(&self, at: usize, is_cell: bool) -> Option<Value<'py>> {
         if self.nulls.as_ref().is_some_and(|nulls| nulls.is_null(at)) {
-            return Value::None;
+            return Some(Value::None);
         }
-        let run = |level: &Arc<Self>, range| Value::Arrow(Run { level: level.clone(), range });
-        let number = |value: Scalar| Value::Number(value, self.leaf(value.kind(), is_cell));
+        let run = |level: &Arc<Self>, range: Range<usize>| {
+            let is_inside = range.start <= range.end && range.end <= level.len;
+            is_inside.then(|| Value::Arrow(Run { level: level.clone(), range }))
+        };
+        let number = |value: Scalar| Some(Value::Number(value, self.leaf(value.kind(), is_cell)));
         match &self.items {
             Items::Numbers(bytes, dtype) => {
                 let bytes = &bytes[at * dtype.size()..][..dtype.size()];
@@ -140,7 +146,7 @@ impl Run {
     }
 
     pub fn item<'py>(&self, at: usize) -> Option<Value<'py>> {
-        (at < self.length()).then(|| self.level.value(self.range.start + at, false))
+        (at < self.length()).then(|| self.level.value(self.range.start + at, false))?
     }
 
     /// What the items would come in, if they are numbers. Unlike `item`, it reads none of them.
@@ -212,7 +218,10 @@ impl ArrowNumbers {
         let chunks =
             self.columns.get(column).ok_or_else(|| PyIndexError::new_err("no such column"))?;
         let mut cells = try_vec(places.len())?;
-        cells.extend(places.iter().map(|&(chunk, at)| chunks[chunk].value(at, true)));
+        let changed = || Error::Batch("the Arrow data changed after it was opened".into());
+        for &(chunk, at) in places {
+            cells.push(chunks[chunk].value(at, true).ok_or_else(changed)?);
+        }
         Ok(cells)
     }
 }

@@ -1,11 +1,14 @@
 //! Loss on replies only.
 
+use std::ops::Range;
 use std::sync::Arc;
 
+use fastcollate_core::error::try_collect;
 use fastcollate_core::mask::markers;
 use fastcollate_core::mask::replies::Replies;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::PySlice;
 
 use super::{Id, View, with_view};
 use crate::collate::padding::Padded;
@@ -42,7 +45,30 @@ impl Marker {
     }
 }
 
-/// Sets `labels`, and returns each row that has no response marker, with its tokens.
+/// Yields each row that has no response marker, with its tokens.
+///
+/// One at a time, since PyO3 panics if memory runs out while it builds a list of them all.
+#[pyclass(module = "fastcollate._native")]
+pub struct Unmarked {
+    /// Of one dimension.
+    ids: Py<PyAny>,
+    rows: std::vec::IntoIter<(usize, Range<usize>)>,
+}
+
+#[pymethods]
+impl Unmarked {
+    fn __iter__(this: PyRef<'_, Self>) -> PyRef<'_, Self> {
+        this
+    }
+
+    fn __next__<'py>(&mut self, py: Python<'py>) -> PyResult<Option<(usize, Bound<'py, PyAny>)>> {
+        let Some((row, tokens)) = self.rows.next() else { return Ok(None) };
+        let tokens = PySlice::new(py, tokens.start.cast_signed(), tokens.end.cast_signed(), 1);
+        Ok(Some((row, self.ids.bind(py).get_item(tokens)?.call_method0("tolist")?)))
+    }
+}
+
+/// Sets `labels`.
 #[pyfunction]
 pub fn reply_labels(
     py: Python<'_>,
@@ -51,7 +77,7 @@ pub fn reply_labels(
     instruction: Option<&Marker>,
     eos_id: Option<i64>,
     ignore: i64,
-) -> Result<Vec<(usize, Vec<i64>)>> {
+) -> Result<Unmarked> {
     with_view!(py, padded, view => run(&view, response, instruction, eos_id, ignore))
 }
 
@@ -61,7 +87,7 @@ fn run<T: Id>(
     instruction: Option<&Marker>,
     eos_id: Option<i64>,
     ignore: i64,
-) -> Result<Vec<(usize, Vec<i64>)>> {
+) -> Result<Unmarked> {
     let grid = view.grid()?;
     let replies = Replies {
         response: &response.0,
@@ -70,11 +96,11 @@ fn run<T: Id>(
         ignore: T::from_id(ignore)?,
     };
     let mut labels = view.output("labels", grid.width)?;
-    let unmarked = view.with_ids(|ids| {
-        let rows = replies.label(&grid, ids, labels.values());
-        let tokens = |row| ids[grid.tokens(row)].iter().map(|&id| id.into()).collect();
-        Ok(rows.into_iter().map(|row| (row, tokens(row))).collect())
-    })?;
+    let rows = view.with_ids(|ids| Ok(replies.label(&grid, ids, labels.values())?))?;
     view.set("labels", labels)?;
-    Ok(unmarked)
+    if rows.is_empty() {
+        return Ok(Unmarked { ids: view.py().None(), rows: Vec::new().into_iter() });
+    }
+    let rows = try_collect(rows.into_iter().map(|row| (row, grid.tokens(row))))?.into_iter();
+    Ok(Unmarked { ids: view.ids.call_method0("ravel")?.unbind(), rows })
 }

@@ -1,5 +1,6 @@
 //! Finds the padding of rows that came padded, but with no attention mask.
 
+use fastcollate_core::error::try_collect;
 use pyo3::prelude::*;
 
 use super::{Id, View, with_view};
@@ -14,7 +15,7 @@ pub fn trim(py: Python<'_>, padded: &Padded, pad_id: i64, is_left: bool) -> Resu
 }
 
 fn run<T: Id>(view: &View<'_, T>, pad_id: i64, is_left: bool) -> Result<Vec<[usize; 2]>> {
-    let (grid, mut extents) = (view.grid()?, view.extents.clone());
+    let (grid, mut extents) = (view.grid()?, try_collect(view.extents.iter().copied())?);
     view.with_ids(|ids| {
         for (row, [start, end]) in extents.iter_mut().enumerate() {
             let (tokens, is_pad) = (ids[grid.given(row)].iter(), |&&id: &&T| id.into() == pad_id);

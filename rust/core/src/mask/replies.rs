@@ -4,6 +4,7 @@ use super::causal::hide;
 use super::markers::{Found, Marker};
 use super::{Grid, Token};
 use crate::simd::fill;
+use crate::{Error, Result};
 
 pub struct Replies<'a, T> {
     pub response: &'a Marker,
@@ -14,19 +15,22 @@ pub struct Replies<'a, T> {
 
 impl<T: Token> Replies<'_, T> {
     /// Gives the replies' tokens their labels. Returns the rows that have no response marker.
-    pub fn label(&self, grid: &Grid<T>, ids: &[T], labels: &mut [T]) -> Vec<usize> {
+    pub fn label(&self, grid: &Grid<T>, ids: &[T], labels: &mut [T]) -> Result<Vec<usize>> {
         let mut unmarked = Vec::new();
         for row in 0..grid.rows() {
             let range = grid.tokens(row);
             fill(&mut labels[grid.line(row)], self.ignore);
             if !self.label_row(&ids[range.clone()], &mut labels[range.clone()]) {
+                unmarked
+                    .try_reserve(1)
+                    .map_err(|_| Error::OutOfMemory(2 * size_of_val(&*unmarked)))?;
                 unmarked.push(row);
             }
             if let Some(attention) = grid.attention {
                 hide(&mut labels[range.clone()], &attention[range], self.ignore);
             }
         }
-        unmarked
+        Ok(unmarked)
     }
 
     fn label_row(&self, tokens: &[T], labels: &mut [T]) -> bool {
@@ -64,7 +68,8 @@ mod tests {
         let grid = Grid::new(ids.len(), &extents, None).unwrap();
         let response = &Marker::Ids(vec![2]);
         let mut labels = vec![0; ids.len()];
-        Replies { response, instruction, eos: Some(9), ignore: X }.label(&grid, ids, &mut labels);
+        let replies = Replies { response, instruction, eos: Some(9), ignore: X };
+        replies.label(&grid, ids, &mut labels).unwrap();
         labels
     }
 

@@ -1,0 +1,15 @@
+//! The kernels of the core, against their definitions.
+
+#![no_main]
+
+#[path = "../../rust/core/tests/naive/choices.rs"]
+mod choices;
+#[path = "../../rust/core/tests/naive/columns.rs"]
+mod columns;
+#[path = "../../rust/core/tests/naive/objectives.rs"]
+mod objectives;
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let choices = &mut choices::Choices::new(bytes);
+    choices.pick(&[columns::check, objectives::check])(choices);
+});

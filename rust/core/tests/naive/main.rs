@@ -1,0 +1,32 @@
+//! Compares the core with naive versions, on seeded bytes. `fuzz/` runs the same checks for longer.
+
+mod choices;
+mod columns;
+mod objectives;
+mod planner;
+
+use choices::Choices;
+use fastcollate_core::rng::Rng;
+
+fn on_seeded_bytes(cases: u64, check: fn(&mut Choices)) {
+    for case in 0..cases {
+        let mut rng = Rng::new([0, 0], [case, 0]);
+        let bytes: Vec<u8> = (0..256).flat_map(|_| rng.draw().to_le_bytes()).collect();
+        check(&mut Choices::new(&bytes));
+    }
+}
+
+#[test]
+fn column_kernels_equal_their_definitions() {
+    on_seeded_bytes(4000, columns::check);
+}
+
+#[test]
+fn objectives_keep_their_promises() {
+    on_seeded_bytes(2000, objectives::check);
+}
+
+#[test]
+fn plans_place_every_token_and_lose_to_no_naive_plan() {
+    on_seeded_bytes(1000, planner::check);
+}

@@ -1,0 +1,305 @@
+//! Objectives: the certain ones against their definitions, the random ones against their promises.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use fastcollate_core::layout::Side;
+use fastcollate_core::mask::causal::{labels_by_id, labels_by_position};
+use fastcollate_core::mask::markers::{Marker, Spelling};
+use fastcollate_core::mask::permutation::Permutation;
+use fastcollate_core::mask::replies::Replies;
+use fastcollate_core::mask::spans::{Corrupted, Noise, SpanCorruption};
+use fastcollate_core::mask::tokens::{Corruption, Selection, mask};
+use fastcollate_core::mask::words::{Boundaries, Words};
+use fastcollate_core::mask::{Draws, Grid, Vocabulary};
+use fastcollate_core::rng::Chance;
+
+use crate::choices::Choices;
+
+const IGNORE: i64 = -100;
+/// What the outputs hold before a kernel runs. No result has it, so a skipped element shows.
+const STALE: i64 = 77;
+const MASK: i64 = 99;
+const EOS: i64 = 0;
+const VOCABULARY: Vocabulary = Vocabulary {
+    flags: &[Vocabulary::SPECIAL, 0, Vocabulary::CONTINUES, Vocabulary::ENDS_WORD, 0, 6],
+    ordinary: &[4],
+};
+const CHANCES: [f64; 5] = [0.15, 1.0, 0.0, 0.5, 1e-300];
+
+struct Batch {
+    width: usize,
+    extents: Vec<[usize; 2]>,
+    attention: Option<Vec<i64>>,
+    ids: Vec<i64>,
+    draws: Draws,
+}
+
+pub fn check(choices: &mut Choices) {
+    let objective = choices.pick(&[causal, masking, masking, spans, permutation, replies]);
+    let (rows, width) = (choices.up_to(3), choices.up_to(140));
+    let extents = choices.many(rows, |choices| {
+        let end = width - choices.up_to(width) * choices.up_to(1);
+        [choices.up_to(end) * choices.up_to(1), end]
+    });
+    let (holes, kinds) = (choices.pick(&[0, 2, 200]), 1 + choices.up_to(9));
+    let attention = (holes > 0)
+        .then(|| choices.many(rows * width, |choices| i64::from(choices.up_to(holes) < holes)));
+    let known = &[1, 2, 3, EOS, 5, 6, -1, i64::MAX, i64::MIN, 1002][..kinds];
+    let ids = choices.many(rows * width, |choices| choices.pick(known));
+    let draws =
+        Draws { key: [choices.up_to(255) as u64, 0], batch: choices.pick(&[None, Some(3)]) };
+    objective(&Batch { width, extents, attention, ids, draws }, choices);
+}
+
+impl Batch {
+    fn grid(&self) -> Grid<'_, i64> {
+        Grid::new(self.width, &self.extents, self.attention.as_deref()).unwrap()
+    }
+
+    fn rows(&self) -> Range<usize> {
+        0..self.extents.len()
+    }
+
+    fn line(&self, row: usize) -> Range<usize> {
+        row * self.width..(row + 1) * self.width
+    }
+
+    fn is_real(&self, at: usize) -> bool {
+        let [start, end] = self.extents[at / self.width];
+        (start..end).contains(&(at % self.width))
+            && self.attention.as_ref().is_none_or(|mask| mask[at] != 0)
+    }
+
+    fn is_ordinary(&self, at: usize) -> bool {
+        self.is_real(at) && self.ids[at] > EOS
+    }
+
+    /// From a row's first real position to its last.
+    fn tokens(&self, row: usize) -> Range<usize> {
+        let real: Vec<_> = self.line(row).filter(|&at| self.is_real(at)).collect();
+        real.first().map_or(0..0, |&first| first..real[real.len() - 1] + 1)
+    }
+
+    fn stale(&self) -> Vec<i64> {
+        vec![STALE; self.ids.len()]
+    }
+
+    fn labels_where(&self, keeps: impl Fn(usize) -> bool) -> Vec<i64> {
+        (0..self.ids.len()).map(|at| if keeps(at) { self.ids[at] } else { IGNORE }).collect()
+    }
+}
+
+fn causal(batch: &Batch, choices: &mut Choices) {
+    let (pad, mut labels) = (choices.pick(&[EOS, 1, i64::MIN]), batch.stale());
+    let loser = labels_by_id(&batch.grid(), &batch.ids, pad, &mut labels);
+    assert_eq!(labels, batch.labels_where(|at| batch.ids[at] != pad));
+    let lost = (0..labels.len()).find(|&at| batch.is_real(at) && batch.ids[at] == pad);
+    assert_eq!(loser, lost.map(|at| at / batch.width));
+    labels.fill(STALE);
+    labels_by_position(&batch.grid(), &batch.ids, IGNORE, &mut labels);
+    assert_eq!(labels, batch.labels_where(|at| batch.is_real(at)));
+}
+
+fn masking(batch: &Batch, choices: &mut Choices) {
+    let (size, given) = (batch.ids.len(), &batch.ids);
+    let [chance, masked, random] = [(); 3].map(|()| choices.pick(&CHANCES));
+    let (at_least, is_budget) = (choices.pick(&[0, 0, 3, usize::MAX]), choices.up_to(2) == 2);
+    let (style, has_special) = (choices.up_to(3), choices.pick(&[false, true]));
+    let marks = choices.many(2 * size, |choices| choices.pick(&[0, 0, 0, 1, -1]));
+    let (word_ids, special) = marks.split_at(size);
+    let joined = choices.many(2 * batch.rows().len(), |choices| choices.pick(&[-1, 1, 2, 7]));
+    let styles = [
+        Boundaries::Tokens,
+        Boundaries::Markers,
+        Boundaries::WordIds(word_ids),
+        Boundaries::Offsets(&marks),
+    ];
+    let (grid, boundaries) = (&batch.grid(), styles[style]);
+    let words =
+        Words { grid, vocabulary: VOCABULARY, special: has_special.then_some(special), boundaries };
+    let selection = if is_budget {
+        Selection::Budget { share: chance, joined: &joined }
+    } else {
+        Selection::Independent(Chance::new(chance))
+    };
+    let corruption = Corruption {
+        mask_id: MASK,
+        masked: Chance::new(masked),
+        random_if_unmasked: Chance::new(random),
+    };
+    let (mut ids, mut labels) = (given.clone(), batch.stale());
+    mask(&words, (selection, at_least), corruption, batch.draws, &mut ids, &mut labels).unwrap();
+
+    let is_ordinary = |at: usize| {
+        batch.is_ordinary(at)
+            && (!has_special || special[at] == 0)
+            && (style != 2 || word_ids[at] >= 0)
+    };
+    let continues = |at: usize| match boundaries {
+        Boundaries::Tokens => false,
+        Boundaries::Markers => [2, 5].contains(&given[at]) && ![3, 5].contains(&given[at - 1]),
+        Boundaries::WordIds(_) => word_ids[at] == word_ids[at - 1],
+        Boundaries::Offsets(_) => marks[2 * at] == marks[2 * at - 1],
+    };
+    let is_target = |at: usize| labels[at] != IGNORE;
+    assert_eq!(labels, batch.labels_where(|at| is_target(at) && is_ordinary(at)));
+    for at in 0..size {
+        let allowed = match ids[at] {
+            MASK => is_target(at) && masked > 0.0,
+            4 => is_target(at) && masked < 1.0 && random > 0.0,
+            id => id == given[at] && !(is_target(at) && masked.max(random) >= 1.0),
+        };
+        assert!(allowed, "position {at}: {} became {}", given[at], ids[at]);
+        if at % batch.width > 0 && is_ordinary(at - 1) && is_ordinary(at) && continues(at) {
+            assert_eq!(is_target(at - 1), is_target(at), "a word was split at {at}");
+        }
+    }
+    for row in batch.rows() {
+        let targets = batch.line(row).filter(|&at| is_target(at)).count();
+        let ordinary = batch.line(row).filter(|&at| is_ordinary(at)).count();
+        assert!(targets >= at_least.min(ordinary));
+        if is_budget && at_least == 0 {
+            let share = chance * f64::from(u32::try_from(batch.tokens(row).len()).unwrap());
+            assert!(f64::from(u32::try_from(targets).unwrap()) <= share.round_ties_even().max(1.0));
+        } else if !is_budget && chance >= 1.0 {
+            assert_eq!(targets, ordinary);
+        } else if !is_budget && chance <= 0.0 && at_least == 0 {
+            assert_eq!(targets, 0);
+        }
+    }
+}
+
+/// Putting each dropped span back in place of its sentinel gives the row.
+fn spans(batch: &Batch, choices: &mut Choices) {
+    const PAD: i64 = -7;
+    let sentinels: Vec<i64> = (1000..choices.pick(&[1100, 1100, 1003])).collect();
+    let noise = Noise {
+        density: choices.pick(&CHANCES),
+        mean_span: choices.pick(&[3.0, 1.0, 20.0, 1e300]),
+    };
+    let (eos, side) = (choices.pick(&[Some(EOS), None]), choices.pick(&[Side::Left, Side::Right]));
+    let corruption = SpanCorruption { noise, sentinels: &sentinels, eos, pad: PAD, side };
+    let has_hole = batch.rows().flat_map(|row| batch.tokens(row)).any(|at| !batch.is_real(at));
+    let Ok(plan) = corruption.plan(&batch.grid(), &batch.ids) else {
+        return assert!(has_hole || batch.ids.contains(&1002) || sentinels.len() == 3);
+    };
+    assert!(!has_hole);
+    let width = plan.iter().map(|c| c.input_length()).max().unwrap_or(0) + choices.up_to(2);
+    let label_width = plan.iter().map(|c| c.label_length()).max().unwrap_or(0) + choices.up_to(2);
+    let [mut ids, mut attention, mut labels] =
+        [width, width, label_width].map(|width| vec![STALE; width * plan.len()]);
+    let mut out = Corrupted { ids: &mut ids, attention: &mut attention, labels: &mut labels };
+    corruption.apply(&batch.grid(), &batch.ids, &plan, batch.draws, &mut out).unwrap();
+
+    assert!(ids.iter().map(|&id| i64::from(id != PAD)).eq(attention));
+    for (row, counts) in plan.iter().enumerate() {
+        let given = &batch.ids[batch.tokens(row)];
+        let line = &ids[row * width..][..width];
+        let (input, padding) = match side {
+            Side::Right => line.split_at(counts.input_length()),
+            Side::Left => {
+                let (padding, input) = line.split_at(width - counts.input_length());
+                (input, padding)
+            }
+        };
+        let (mut target, ignored) =
+            labels[row * label_width..][..label_width].split_at(counts.label_length());
+        assert!(padding.iter().all(|&id| id == PAD) && ignored.iter().all(|&id| id == IGNORE));
+        if eos.is_some() && given.last() == Some(&EOS) {
+            target = target.strip_suffix(&[EOS]).unwrap();
+        }
+        let is_sentinel = |id: &i64| sentinels.contains(id) && !given.contains(id);
+        let mut dropped = target.chunk_by(|_, id| !is_sentinel(id)).zip(&sentinels);
+        let mut restored = Vec::new();
+        for id in input {
+            if is_sentinel(id) {
+                let (span, next) = dropped.next().unwrap();
+                assert!(span.len() > 1 && span[0] == *id && id == next);
+                restored.extend_from_slice(&span[1..]);
+            } else {
+                restored.push(*id);
+            }
+        }
+        assert_eq!((restored.as_slice(), dropped.next()), (given, None));
+    }
+}
+
+fn permutation(batch: &Batch, choices: &mut Choices) {
+    let width = batch.width;
+    if width % 2 == 1 || width > 80 {
+        return;
+    }
+    let probability = choices.pick(&[0.17, 1.0, 0.6, 1e-300]);
+    let max_span = choices.pick(&[5, 1, 1 << 31]);
+    let grid = &batch.grid();
+    let words =
+        Words { grid, vocabulary: VOCABULARY, special: None, boundaries: Boundaries::Tokens };
+    let (mut ids, mut labels) = (batch.ids.clone(), batch.stale());
+    let mut hidden = vec![0.5_f32; ids.len() * width];
+    Permutation { mask_id: MASK, probability, max_span }
+        .apply(&words, batch.draws, &mut ids, &mut labels, &mut hidden)
+        .unwrap();
+    let is_target = |at: usize| ids[at] == MASK;
+    assert_eq!(labels, batch.labels_where(is_target));
+    assert!(hidden.iter().all(|value| [0.0, 1.0].contains(value)));
+    let hides = |i: usize, j: usize| hidden[i * width + j % width] > 0.5;
+    for i in 0..ids.len() {
+        assert!(if is_target(i) { batch.is_ordinary(i) } else { ids[i] == batch.ids[i] });
+        assert!(probability < 1.0 || is_target(i) == batch.is_ordinary(i));
+        for j in batch.line(i / width) {
+            if !is_target(j) {
+                assert!(!hides(i, j));
+            } else if is_target(i) && i != j {
+                assert_ne!(hides(i, j), hides(j, i), "of two targets, one comes first");
+            } else if batch.is_ordinary(i) {
+                assert!(hides(i, j));
+            }
+        }
+    }
+}
+
+fn replies(batch: &Batch, choices: &mut Choices) {
+    // With a marker of one token, a reply is whatever was last opened by the response's.
+    let (response, instruction) = (&Marker::Ids(vec![2]), Some(&Marker::Ids(vec![3])));
+    let (grid, mut labels) = (batch.grid(), batch.stale());
+    let replies = Replies { response, instruction, eos: Some(EOS), ignore: IGNORE };
+    let unmarked = replies.label(&grid, &batch.ids, &mut labels).unwrap();
+    let mut in_reply = vec![false; labels.len()];
+    for row in batch.rows() {
+        let mut opener = 3;
+        for (at, id) in batch.tokens(row).map(|at| (at, batch.ids[at])) {
+            opener = if id == 2 || id == 3 { id } else { opener };
+            in_reply[at] = opener == 2 && id != 2 && batch.is_real(at);
+        }
+    }
+    assert_eq!(labels, batch.labels_where(|at| in_reply[at]));
+    assert!(batch.rows().filter(|&row| !batch.ids[batch.tokens(row)].contains(&2)).eq(unmarked));
+
+    // A marker of text is found exactly in the rows whose spelling holds it.
+    let text = |choices: &mut Choices, least: usize| {
+        let length = least + choices.up_to(3);
+        choices.many(length, |choices| choices.pick(b"ab "))
+    };
+    let (pieces, wanted) = (choices.many(6, |choices| text(choices, 0)), text(choices, 1));
+    let mut spelling = Spelling::default();
+    for piece in &pieces {
+        spelling.push(piece);
+    }
+    let spelling = Arc::new(spelling);
+    let response = &Marker::text(spelling.clone(), &wanted).unwrap();
+    let other = Marker::text(spelling, &text(choices, 1)).unwrap();
+    let instruction = choices.pick(&[None, Some(&other)]);
+    labels.fill(STALE);
+    let unmarked =
+        Replies { response, instruction, ..replies }.label(&grid, &batch.ids, &mut labels).unwrap();
+    assert_eq!(labels, batch.labels_where(|at| labels[at] != IGNORE && batch.is_real(at)));
+    let spell = |&id: &i64| {
+        usize::try_from(id).ok().and_then(|id| pieces.get(id)).map_or(&b"?"[..], Vec::as_slice)
+    };
+    let lacks_marker = |&row: &usize| {
+        let spelt: Vec<u8> = batch.ids[batch.tokens(row)].iter().flat_map(spell).copied().collect();
+        !spelt.windows(wanted.len()).any(|window| window == wanted)
+    };
+    assert!(batch.rows().filter(lacks_marker).eq(unmarked));
+}
