@@ -1,65 +1,85 @@
 """Runs tests where a crash, a hang or a huge allocation harms nothing else."""
 
+import atexit
 import functools
+import json
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 import traceback
 import warnings
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
+
+import pytest
 
 ROOM = 96 << 20
 CPU_SECONDS, WALL_SECONDS = 30, 240
 
 
 def capped(*cases):
-    """Makes a test of `check(case)`, which gets a process for each case, under the caps.
-
-    They are forked from a fresh interpreter, which has no threads and poisons freed memory.
-    """
+    """Makes a test of `check(case)`, which gets a process for each case, under the caps."""
 
     def decorate(check):
         def test():
-            import pytest
-
             if sys.platform != "linux":
                 pytest.skip("only Linux enforces a cap on memory")
-            program = f"import {check_module} as m; m.{check.__name__}.run()"
-            environment = os.environ | {
-                "PYTHONPATH": os.pathsep.join(sys.path),
-                "PYTHONMALLOC": "debug",
-                "OPENBLAS_NUM_THREADS": "1",
-                "RUST_BACKTRACE": "0",
-            }
-            command = [sys.executable, "-X", "faulthandler", "-c", program]
-            done = subprocess.run(command, env=environment, capture_output=True, text=True)
-            if done.returncode:
-                pytest.fail(done.stderr[-20_000:], pytrace=False)
+            server = _server()
+            print(Path(check.__code__.co_filename).stem, check.__name__, file=server.stdin)
+            try:
+                failures = json.loads(server.stdout.readline())
+            except BaseException:
+                # Its late answer would be taken for the next test's.
+                server.kill()
+                _server.cache_clear()
+                raise
+            if failures:
+                pytest.fail("\n".join(failures), pytrace=False)
 
-        def run():
-            warnings.simplefilter("ignore")
-            ends = [(case, _in_child(functools.partial(check, case))) for case in cases]
-            failed = [f"{_name(case)}: exit code {code}" for case, code in ends if code]
-            sys.exit("\n".join(failed) or None)
-
-        check_module = f"robustness.{Path(check.__code__.co_filename).stem}"
-        test.run, test.__doc__ = run, check.__doc__
+        test.check, test.cases, test.__doc__ = check, cases, check.__doc__
         return test
 
     return decorate
 
 
-def _name(case):
-    return getattr(case, "__name__", repr(case))
+@functools.cache
+def _server():
+    """An interpreter to fork from, which has collated nothing and poisons freed memory."""
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "PYTHONMALLOC": "debug",
+        "OPENBLAS_NUM_THREADS": "1",
+        "RUST_BACKTRACE": "0",
+    }
+    command = [sys.executable, "-X", "faulthandler", "-m", "robustness.capped"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    server = subprocess.Popen(command, env=environment, **pipes)
+    atexit.register(server.communicate)
+    return server
 
 
-def _in_child(work):
+def _serve():
+    warnings.simplefilter("ignore")
+    for module, name in map(str.split, sys.stdin):
+        test, failures = getattr(import_module(f"robustness.{module}"), name), []
+        for case in test.cases:
+            with tempfile.TemporaryFile("w+", errors="replace") as log:
+                if code := _in_child(functools.partial(test.check, case), log):
+                    log.seek(0)
+                    failures.append(f"{case!r}: exit code {code}\n{log.read()[-3000:]}")
+        print(json.dumps(failures), flush=True)
+
+
+def _in_child(work, log):
     import resource
 
     if child := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    os.dup2(log.fileno(), 1)
+    os.dup2(log.fileno(), 2)
     try:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
@@ -84,3 +104,7 @@ def room_for(size):
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+if __name__ == "__main__":
+    _serve()

@@ -146,7 +146,9 @@ def junk(choices):
     """One token that is no number is refused, wherever it is."""
     name, ids = choices.pick(*NAMES), tokens(choices, 2 + choices.up_to(50))
     bad = list(ids)
-    bad[choices.up_to(len(ids) - 1)] = choices.pick(None, "7", b"7", [7, 8], {}, 7j, 2**64, -(2**70))
+    bad[choices.up_to(len(ids) - 1)] = choices.pick(
+        None, "7", b"7", [7, 8], {}, 7j, 2**64, -(2**70)
+    )
     rows = [row_for(name, dress(choices, ids)), row_for(name, choices.pick(list, tuple)(bad))]
     assert outcome(_SHARED[name], rows) is ValueError, (name, rows)
 

@@ -11,6 +11,8 @@ from robustness.capped import capped
 from robustness.collators import NAMES, as_lists, make
 
 pa = pytest.importorskip("pyarrow")
+# The first array imports pandas, if there is one, which has no room under the cap.
+pa.array([0])
 
 
 def lists_on(offsets, values):

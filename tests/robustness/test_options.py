@@ -1,6 +1,7 @@
 """Options past every limit, and memory that runs out at every step."""
 
 import itertools
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -99,7 +100,12 @@ def test_memory_may_run_out_at_any_step(case):
     collate = make(name, **({"mean_span_length": 1000} if name == "spans" else {}))
     collate([row_for(name, [8, 9])])
     rows, refusals = [row_for(name, [800] * length)] * count, 0
-    for room in itertools.count(0, 128 << 10):
+    # What the heap has spare would let the batch through, whatever the cap.
+    hoard = []
+    with suppress(MemoryError), room_for(0):
+        while True:
+            hoard.append(np.empty(32 << 10, np.uint8))
+    for room in itertools.count(256 << 10, 128 << 10):
         try:
             with room_for(room):
                 collate(rows)

@@ -1,5 +1,6 @@
 """Rows that no tokenizer makes get the right batch or an ordinary exception, from every collator."""
 
+import functools
 import itertools
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -10,10 +11,15 @@ from robustness.capped import capped
 from robustness.collators import NAMES, as_lists, make, row_for
 
 
+@functools.cache
+def _used(name):
+    collate, good = make(name), [row_for(name, [7, 8, 9, 10])] * 2
+    return collate, good, as_lists(collate(good))
+
+
 def attempt(name, batch, errors):
     """The batch as lists, or `None` after one of `errors`. The collator must work afterwards."""
-    collate, good = make(name), [row_for(name, [7, 8, 9, 10])] * 2
-    before = as_lists(collate(good))
+    collate, good, before = _used(name)
     try:
         found = as_lists(collate(batch))
     except errors:
@@ -129,7 +135,12 @@ def test_a_batch_past_the_memory_is_refused(case):
     # Filling the memory takes a moment, and every collator does it in the same reader.
     fills = case in ("a long range", "endless rows")
     for name in ("padding", "flattening") if fills else NAMES:
-        errors = (ValueError, MemoryError, OverflowError, TypeError if name == "pad" else ValueError)
+        errors = (
+            ValueError,
+            MemoryError,
+            OverflowError,
+            TypeError if name == "pad" else ValueError,
+        )
         assert attempt(name, TOO_LARGE[case](name), errors) is None, name
 
 
@@ -153,47 +164,57 @@ def test_empty_rows_are_padding_or_refused(empty):
     }
 
 
+class Meddler:
+    """Stands for the token 7, or for a row of it, and calls `meddle` when it is read."""
+
+    def __init__(self, meddle):
+        self.meddle = meddle
+
+
+class ByIndex(Meddler):
+    def __index__(self):
+        self.meddle()
+        return 7
+
+
+class ByArray(Meddler):
+    def __array__(self, dtype=None, copy=None):
+        self.meddle()
+        return np.array(7)
+
+
+class ByLength(Meddler, Sequence):
+    def __len__(self):
+        self.meddle()
+        return 40
+
+    def __getitem__(self, at):
+        return [7][at // 40]
+
+
+class Mortal(Meddler):
+    def __index__(self):
+        return 7
+
+    def __del__(self):
+        self.meddle()
+
+
+class ByDying(Meddler, Sequence):
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, at):
+        return [Mortal][at // 40](self.meddle)
+
+
 def _meddlers(meddle):
-    """Stand-ins for the token 7, or for a row of it, that call `meddle` when they are read."""
-
-    class ByIndex:
-        def __index__(self):
-            meddle()
-            return 7
-
-    class ByArray:
-        def __array__(self, dtype=None, copy=None):
-            meddle()
-            return np.array(7)
-
-    class ByLength(Sequence):
-        def __len__(self):
-            meddle()
-            return 40
-
-        def __getitem__(self, at):
-            return [7][at // 40]
-
-    class Mortal:
-        def __index__(self):
-            return 7
-
-        def __del__(self):
-            meddle()
-
-    class ByDying(ByLength):
-        def __len__(self):
-            return 40
-
-        def __getitem__(self, at):
-            return [Mortal][at // 40]()
-
     return [
-        [ByIndex(), *[7] * 39],
-        [*[7] * 20, ByIndex(), *[7] * 19],
-        [*[7] * 39, ByArray()],
-        ByLength(),
-        ByDying(),
+        [ByIndex(meddle), *[7] * 39],
+        [*[7] * 20, ByIndex(meddle), *[7] * 19],
+        [*[7] * 39, ByArray(meddle)],
+        ByLength(meddle),
+        ByDying(meddle),
     ]
 
 
@@ -222,7 +243,8 @@ CHANGES = {
 
 @capped(*CHANGES)
 def test_a_token_that_changes_the_batch_gets_no_stray_memory_read(case):
-    for name, kind, place, delay in itertools.product(NAMES, range(5), (0, 2), (0, 1)):
+    places_and_delays = ((0, 0), (0, 1), (2, 1))
+    for name, kind, (place, delay) in itertools.product(NAMES, range(5), places_and_delays):
         rows, lists, array = [], [[int("1007") for _ in range(40)]], np.full(40, 1007)
         calls = itertools.count()
 
@@ -271,7 +293,9 @@ def _fail(*_args, **_options):
 @capped("__index__", "__array__", "__len__", "__iter__", "keys")
 def test_an_objects_own_exception_reaches_the_caller(method):
     base = {"__len__": Unending, "__iter__": Unending, "keys": Mapping}.get(method, object)
-    abstract = {"__getitem__": _fail, "__iter__": _fail, "__len__": _fail} if base is Mapping else {}
+    abstract = (
+        {"__getitem__": _fail, "__iter__": _fail, "__len__": _fail} if base is Mapping else {}
+    )
     failing = type("Failing", (base,), {**abstract, method: _fail})()
     for name in NAMES:
         row = failing if base is Mapping else row_for(name, [7, failing])

@@ -103,7 +103,7 @@ def test_a_thread_may_change_the_rows_that_others_collate(name):
 def fork_and_collate(collate, rows):
     if child := os.fork():
         return child
-    signal.alarm(60)
+    signal.alarm(20)
     try:
         os._exit(collate(rows)["input_ids"].shape[0] != len(rows))
     finally:
@@ -130,7 +130,8 @@ def test_a_child_forked_while_a_thread_collates_can_collate(name):
             time.sleep(1e-4)
         done.set()
         thread.join()
-    assert [os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children] == [0] * 12
+    codes = [os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children]
+    assert codes == [0] * 12, codes
 
 
 def test_a_counter_in_read_only_memory_is_refused():
