@@ -1,4 +1,4 @@
-"""Rows that no tokenizer makes get the right batch or an ordinary exception, from every collator."""
+"""Rows that no tokenizer makes get the right batch or an ordinary exception."""
 
 import functools
 import itertools
