@@ -244,8 +244,8 @@ fn permutation(batch: &Batch, choices: &mut Choices) {
     assert_eq!(labels, batch.labels_where(is_target));
     assert!(hidden.iter().all(|value| [0.0, 1.0].contains(value)));
     let hides = |i: usize, j: usize| hidden[i * width + j % width] > 0.5;
-    for i in 0..ids.len() {
-        assert!(if is_target(i) { batch.is_ordinary(i) } else { ids[i] == batch.ids[i] });
+    for (i, &id) in ids.iter().enumerate() {
+        assert!(if is_target(i) { batch.is_ordinary(i) } else { id == batch.ids[i] });
         assert!(probability < 1.0 || is_target(i) == batch.is_ordinary(i));
         for j in batch.line(i / width) {
             if !is_target(j) {
@@ -298,8 +298,8 @@ fn replies(batch: &Batch, choices: &mut Choices) {
         usize::try_from(id).ok().and_then(|id| pieces.get(id)).map_or(&b"?"[..], Vec::as_slice)
     };
     let lacks_marker = |&row: &usize| {
-        let spelt: Vec<u8> = batch.ids[batch.tokens(row)].iter().flat_map(spell).copied().collect();
-        !spelt.windows(wanted.len()).any(|window| window == wanted)
+        let text: Vec<u8> = batch.ids[batch.tokens(row)].iter().flat_map(spell).copied().collect();
+        !text.windows(wanted.len()).any(|window| window == wanted)
     };
     assert!(batch.rows().filter(lacks_marker).eq(unmarked));
 }
