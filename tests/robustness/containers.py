@@ -100,8 +100,16 @@ def dress(choices, value):
     return choices.pick(list, list, list, tuple, deque, UserList, Items)(items)
 
 
+def _as_array(choices, cell):
+    return np.array(cell, dtype_for(choices, cell)) if type(cell) is list else cell
+
+
 def dress_batch(choices, rows):
-    rows = [{name: dress(choices, cell) for name, cell in row.items()} for row in rows]
+    # Batches of only lists, or only arrays, have paths of their own.
+    style = choices.pick(dress, dress, _as_array, lambda _, cell: cell)
+    rows = [{name: style(choices, cell) for name, cell in row.items()} for row in rows]
+    if choices.one_in(4):
+        rows[1:] = [dict(reversed(row.items())) for row in rows[1:]]
     if choices.one_in(6):
         return {name: [row[name] for row in rows] for name in rows[0]}
     forms = (dict, dict, OrderedDict, UserDict, MappingProxyType, lambda r: SimpleNamespace(**r))

@@ -80,7 +80,9 @@ def test_a_thread_may_change_the_rows_that_others_collate(name):
     collated = []
 
     def change(ids):
-        ids[:] = [Yielding(), *(int("1007") for _ in range(len(collated) % 2 * 500 + 49))]
+        ids[:] = [int("1007") for _ in range(len(collated) % 2 * 500 + 50)]
+        if len(collated) % 5 == 0:
+            ids[20] = Yielding()
         rows[0]["other"] = None
         rows.append(row_for(name, ids))
         time.sleep(0)
@@ -91,7 +93,7 @@ def test_a_thread_may_change_the_rows_that_others_collate(name):
             if thread == 0:
                 change(lists[len(collated) % 3])
                 continue
-            collated.append(None)
+            collated.append(time.sleep(0))
             with suppress(ValueError):
                 assert set(collate(rows)["input_ids"].flat) <= {0, 7, 1007}
 
