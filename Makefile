@@ -1,9 +1,12 @@
 # Needs Python 3.11 or later, Rust and make. Everything else is installed under .venv/.
+# `test-pythons` and `lint-workflows` also need micromamba.
 PYTHON ?= python3
+PYTHONS ?= 3.10 3.11 3.12 3.13 3.14 3.15 3.14t 3.15t
 TOOLS := .venv/tools/bin
+CONDA := micromamba create --quiet --yes --override-channels --channel conda-forge
 
-.PHONY: demo test lint format bench build wheel clean
-.PRECIOUS: .venv/%/.installed
+.PHONY: demo test test-pythons test-install fuzz lint lint-workflows format bench build wheel clean
+.PRECIOUS: .venv/%/.installed .venv/python-%/bin/python
 
 demo: build-demo
 	.venv/demo/bin/python examples/demo.py
@@ -15,12 +18,38 @@ test: build-torch build-tf .venv/transformers-4/.installed
 	PYTHONPATH=$(CURDIR)/.venv/transformers-4 .venv/torch/bin/python -m pytest -q -n 2 \
 		-p no:huggingface_hub tests/trainer --ignore tests/trainer/test_trl.py
 
+test-pythons: $(PYTHONS:%=test-python-%)
+
+# NumPy 1.26 has wheels up to Python 3.12.
+test-python-%: .venv/python-%/bin/python $(TOOLS)/uv
+	rm -rf target/wheel-$*
+	$(TOOLS)/maturin build --release --interpreter $< --out target/wheel-$*
+	$(call test-with-numpy,2)
+	$(if $(filter 3.10 3.11 3.12,$*),$(call test-with-numpy,1.26))
+
+define test-with-numpy
+$(TOOLS)/uv venv --quiet --clear --python $< .venv/numpy-$*
+$(TOOLS)/uv pip install --quiet --compile-bytecode --python .venv/numpy-$* --only-binary numpy \
+	--group pytest 'numpy==$(1).*' target/wheel-$*/*.whl
+.venv/numpy-$*/bin/python -m pytest -q --numpy-only $(ARGS)
+endef
+
+test-install: wheel
+	scripts/test-install.sh $(PYTHON) dist/*.whl dist/*.tar.gz git+file://$(CURDIR)
+
+fuzz:
+	$(MAKE) -C fuzz
+
 lint: .venv/torch/.installed
 	cargo fmt --check
 	PYO3_PYTHON=$(CURDIR)/.venv/torch/bin/python cargo clippy --all-targets -- -D warnings
 	.venv/torch/bin/ruff check
 	.venv/torch/bin/ruff format --check
 	.venv/torch/bin/mypy
+
+lint-workflows: .venv/actionlint/bin/actionlint
+	$< -shellcheck $(<D)/shellcheck
+	$(<D)/shellcheck scripts/*.sh
 
 format: .venv/torch/.installed
 	cargo fmt
@@ -31,8 +60,16 @@ bench: build-torch
 	$(TOOLS)/uv pip install --quiet --python .venv/torch --group bench
 	.venv/torch/bin/python -m pytest -q benches --benchmark-quiet $(ARGS)
 
+# zig links against glibc 2.17, the oldest that Rust supports, whatever this system has.
+ifeq ($(shell uname),Linux)
+wheel: .venv/zig/.installed
+wheel: export CARGO_ZIGBUILD_PYTHON_PATH := $(CURDIR)/.venv/zig/bin/python
+wheel: PORTABLE := --zig --compatibility manylinux2014
+endif
 wheel: $(TOOLS)/uv
-	$(TOOLS)/maturin build --release --interpreter $(PYTHON) --out dist
+	rm -rf dist
+	$(TOOLS)/maturin build --release --locked $(PORTABLE) --interpreter $(PYTHON) --out dist
+	$(TOOLS)/maturin sdist --out dist
 
 clean:
 	rm -rf .venv target dist
@@ -58,6 +95,13 @@ build-%: .venv/%/.installed build
 	$(TOOLS)/uv venv --quiet --allow-existing --python $(TOOLS)/python $(@D)
 	$(TOOLS)/uv pip install --quiet --compile-bytecode --python $(@D) --group $*
 	touch $@
+
+.venv/python-%/bin/python:
+	$(CONDA) --prefix $(CURDIR)/.venv/python-$* \
+		$(if $(filter %t,$*),python-freethreading=$(*:t=),python-gil=$*)
+
+.venv/actionlint/bin/actionlint:
+	$(CONDA) --prefix $(CURDIR)/.venv/actionlint actionlint shellcheck
 
 $(TOOLS)/uv:
 	$(PYTHON) -m venv .venv/tools

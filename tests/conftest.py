@@ -18,6 +18,19 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("reference")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--numpy-only",
+        action="store_true",
+        help="skip the tests that import a missing optional package, which otherwise fail",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--numpy-only"):
+        config.pluginmanager.import_plugin("numpy_only")
+
+
 def _shared(*args):
     from reference import shared
 

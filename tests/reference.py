@@ -2,10 +2,13 @@
 
 import functools
 import importlib.util
+import sysconfig
 from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
+
+from textless import WITHOUT_TEXT
 
 NAMES = {
     "bert": "google-bert/bert-base-uncased",
@@ -16,6 +19,7 @@ NAMES = {
 MODULES = {"np": "numpy", "pt": "torch", "tf": "tensorflow", "jax": "jax"}
 INSTALLED = [name for name, module in MODULES.items() if importlib.util.find_spec(module)]
 HAS_TORCH = "pt" in INSTALLED
+IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 
 # The environment with torch has transformers 5.27, the reference for "pt" and "np". The other has
 # 4.57, the reference for "tf".
@@ -34,6 +38,8 @@ def load(name):
 @functools.cache
 def shared(name, side="right"):
     """A tokenizer that no test changes. GPT-2's pads with its EOS."""
+    if name in WITHOUT_TEXT and not importlib.util.find_spec("transformers"):
+        return WITHOUT_TEXT[name](side)
     tokenizer = load(name)
     tokenizer.padding_side = tokenizer.truncation_side = side
     if name == "gpt2":

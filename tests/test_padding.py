@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from fastcollate import pad, pad_batch
+from reference import load
 
 
 def test_rows_are_padded_on_either_side_to_a_multiple():
@@ -52,7 +53,8 @@ def test_an_explicit_dtype_is_never_widened(rows, pad_value, message):
         pad(rows, pad_value, dtype=np.uint8)
 
 
-def test_lists_stay_ragged_where_the_tokenizer_leaves_them_so(bert):
+def test_lists_stay_ragged_where_the_tokenizer_leaves_them_so():
+    bert = load("bert")
     rows = [{"input_ids": [7, 8], "labels": [1, 2]}, {"input_ids": [9], "labels": [3]}]
     assert pad_batch(bert, rows) == bert.pad(rows).data
     assert (

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastcollate as fc
-from reference import HAS_TORCH, shared, values
+from reference import HAS_TORCH, IS_FREE_THREADED, shared, values
 
 
 def read_only(cell):
@@ -98,8 +98,8 @@ def test_one_odd_value_is_seen_anywhere_in_a_run_of_equal_ones(odd):
         assert fc.pad([row]).tolist() == [row]
 
 
-def test_integers_are_read_from_memory_on_this_interpreter():
-    assert fc._native.READS_INTEGERS_DIRECTLY
+def test_integers_are_read_from_memory_wherever_the_gil_guards_them():
+    assert fc._native.READS_INTEGERS_DIRECTLY is not IS_FREE_THREADED
 
 
 def test_slices_of_a_uint16_memmap_are_widened_for_their_labels(gpt2, tmp_path):

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,6 +11,8 @@ from reference import load, needs_torch, sentences, shared, values
 
 @needs_torch
 def test_permutation_agrees_with_transformers_in_distribution(bert):
+    import transformers
+
     rows = [[101, *range(2000, 2010), 102], [101, *range(2000, 2005), 102]] * 1500
     transformers.set_seed(0)
     ours, theirs = (
@@ -195,8 +196,9 @@ def test_an_empty_or_unreadable_template_is_refused(gpt2, template):
 
 
 def tiny(kind, tokenizer):
+    import transformers as t
+
     size = {"vocab_size": len(tokenizer)}
-    t = transformers
     if kind == "bert":
         config = t.BertConfig(
             hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16, **size
@@ -231,6 +233,7 @@ WHOLE = {"whole_word_mask": True, "mask_replace_prob": 1, "random_replace_prob":
 )
 def test_a_tiny_models_loss_is_finite_and_falls(kind, make):
     import torch
+    import transformers
 
     transformers.set_seed(0)
     tokenizer = shared("bert" if kind == "xlnet" else kind)

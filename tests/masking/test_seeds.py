@@ -6,7 +6,6 @@ import pickle
 
 import numpy as np
 import pytest
-import transformers
 
 import fastcollate as fc
 from reference import needs_torch, values
@@ -24,6 +23,8 @@ def mask(collator, rows=(ROW,)):
 
 
 def test_without_a_seed_masks_follow_set_seed(framework):
+    import transformers
+
     def two(seed):
         transformers.set_seed(seed)
         collator = masker(return_tensors=framework)
@@ -145,7 +146,7 @@ def test_ranks_get_different_masks(monkeypatch):
     assert mask(masker(seed=0)) != first
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
 def test_plain_processes_get_their_own_reproducible_masks(method):
     from processes import send_mask
 

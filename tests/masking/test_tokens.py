@@ -4,7 +4,6 @@ import types
 
 import numpy as np
 import pytest
-import transformers
 
 import fastcollate as fc
 from reference import load, sentences, shared
@@ -195,8 +194,11 @@ def test_berts_whole_words_honour_min_masked(bert):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.skipif(transformers.__version__ >= "5", reason="transformers 5 removed it")
 def test_berts_whole_words_agree_with_transformers_in_distribution(bert):
+    import transformers
+
+    if transformers.__version__ >= "5":
+        pytest.skip("transformers 5 removed it")
     rows = [dict(bert(PROSE[0] + " and a few short words")), dict(bert(PROSE[1]))] * 1500
     theirs, ours = (
         library.DataCollatorForWholeWordMask(bert, return_tensors="np", seed=1)(rows)
