@@ -1,11 +1,13 @@
 # Needs Python 3.11 or later, Rust and make. Everything else is installed under .venv/.
 # `test-pythons` and `lint-workflows` also need micromamba.
 PYTHON ?= python3
-PYTHONS ?= 3.10 3.11 3.12 3.13 3.14 3.15 3.14t 3.15t
+PYTHONS ?= 3.10 3.11 3.12 3.13 3.14 3.15 3.14t
 TOOLS := .venv/tools/bin
-CONDA := micromamba create --quiet --yes --override-channels --channel conda-forge
+INTEGRATIONS := arrow caching frameworks loader packing trainer test_gathering.py test_ray.py
+CONDA := micromamba create --yes --override-channels --channel conda-forge
 
-.PHONY: demo test test-pythons test-install fuzz lint lint-workflows format bench build wheel clean
+.PHONY: demo test test-pythons test-oldest test-install fuzz lint lint-workflows format bench
+.PHONY: build wheel clean
 .PRECIOUS: .venv/%/.installed .venv/python-%/bin/python
 
 demo: build-demo
@@ -33,6 +35,10 @@ $(TOOLS)/uv pip install --quiet --compile-bytecode --python .venv/numpy-$* --onl
 	--group pytest 'numpy==$(1).*' target/wheel-$*/*.whl
 .venv/numpy-$*/bin/python -m pytest -q --numpy-only $(ARGS)
 endef
+
+# The tests of the integrations, with the oldest version that each extra allows.
+test-oldest: build-oldest
+	.venv/oldest/bin/python -m pytest -q -n 2 $(addprefix tests/,$(INTEGRATIONS)) $(ARGS)
 
 test-install: wheel
 	scripts/test-install.sh $(PYTHON) dist/*.whl dist/*.tar.gz git+file://$(CURDIR)
@@ -91,6 +97,14 @@ build-%: .venv/%/.installed build
 	$(TOOLS)/uv pip install --quiet --compile-bytecode --python .venv/torch --target $(@D) httpx
 	touch $@
 
+# Without trl, which needs newer versions of the others.
+.venv/oldest/.installed: pyproject.toml $(TOOLS)/uv
+	$(TOOLS)/uv venv --quiet --clear --python $(TOOLS)/python $(@D)
+	$(TOOLS)/uv pip install --quiet --python $(@D) --resolution lowest-direct -r pyproject.toml \
+		$(addprefix --extra=,torch tensorflow jax trainer arrow datasets cache ray)
+	$(TOOLS)/uv pip install --quiet --python $(@D) --group test
+	touch $@
+
 .venv/%/.installed: pyproject.toml $(TOOLS)/uv
 	$(TOOLS)/uv venv --quiet --allow-existing --python $(TOOLS)/python $(@D)
 	$(TOOLS)/uv pip install --quiet --compile-bytecode --python $(@D) --group $*
@@ -98,7 +112,7 @@ build-%: .venv/%/.installed build
 
 .venv/python-%/bin/python:
 	$(CONDA) --prefix $(CURDIR)/.venv/python-$* \
-		$(if $(filter %t,$*),python-freethreading=$(*:t=),python-gil=$*)
+		$(if $(filter %t,$*),python-freethreading=$(*:t=),python=$*)
 
 .venv/actionlint/bin/actionlint:
 	$(CONDA) --prefix $(CURDIR)/.venv/actionlint actionlint shellcheck
