@@ -37,8 +37,11 @@ $(TOOLS)/uv pip install --quiet --compile-bytecode --python .venv/numpy-$* --onl
 endef
 
 # The tests of the integrations, with the oldest version that each extra allows.
+# transformers 4 can't import its Trainer beside Keras 3, unless it is told to leave TensorFlow alone.
 test-oldest: build-oldest
-	.venv/oldest/bin/python -m pytest -q -n 2 $(addprefix tests/,$(INTEGRATIONS)) $(ARGS)
+	.venv/oldest/bin/python -m pytest -q tests/frameworks/test_tensorflow.py
+	USE_TF=0 .venv/oldest/bin/python -m pytest -q $(addprefix tests/,$(INTEGRATIONS)) \
+		--ignore tests/frameworks/test_tensorflow.py
 
 test-install: wheel
 	scripts/test-install.sh $(PYTHON) dist/*.whl dist/*.tar.gz git+file://$(CURDIR)
@@ -100,9 +103,10 @@ build-%: .venv/%/.installed build
 # Without trl, which needs newer versions of the others.
 .venv/oldest/.installed: pyproject.toml $(TOOLS)/uv
 	$(TOOLS)/uv venv --quiet --clear --python $(TOOLS)/python $(@D)
-	$(TOOLS)/uv pip install --quiet --python $(@D) --resolution lowest-direct -r pyproject.toml \
+	$(TOOLS)/uv pip install --quiet --compile-bytecode --python $(@D) -r pyproject.toml \
+		--resolution lowest-direct \
 		$(addprefix --extra=,torch tensorflow jax trainer arrow datasets cache ray)
-	$(TOOLS)/uv pip install --quiet --python $(@D) --group test
+	$(TOOLS)/uv pip install --quiet --compile-bytecode --python $(@D) --group test
 	touch $@
 
 .venv/%/.installed: pyproject.toml $(TOOLS)/uv

@@ -15,7 +15,7 @@ def address(tensor, framework):
         return tensor.data_ptr()
     if framework == "jax":
         return tensor.unsafe_buffer_pointer()
-    return (np.from_dlpack(tensor) if framework == "tf" else tensor).ctypes.data
+    return np.asarray(memoryview(tensor)).ctypes.data
 
 
 def test_the_tensor_has_the_address_that_rust_wrote_to(framework):
