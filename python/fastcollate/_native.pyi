@@ -10,7 +10,7 @@ from fastcollate.batch import Batch
 from fastcollate.collators.flattening import DataCollatorWithFlattening
 from fastcollate.collators.layout import Layout, Task, Width
 from fastcollate.collators.spans import Spans
-from fastcollate.masking.seeds import Draws
+from fastcollate.masking.draws import Draws
 from fastcollate.masking.tokens import Masking
 from fastcollate.masking.vocabulary import Vocabulary
 
@@ -67,6 +67,7 @@ def pad_choices(rows: Any, layout: Layout, framework: str) -> Padded: ...
 def flatten(
     rows: Any,
     options: DataCollatorWithFlattening,
+    fields: Sequence[str] | None,
     framework: str,
     capacity: int | None,
     is_causal: bool | None,

@@ -10,10 +10,18 @@ from hypothesis import strategies as st
 
 import fastcollate as fc
 from fastcollate import _native
+from reference import HAS_TORCH, needs_torch, shared
 
 PER_TOKEN = ["token_type_ids", "attention_mask", "special_tokens_mask", "labels"]
 INTEGERS = st.sampled_from([0, 1, 1, 1, 7, 30_000, -100])
 ODD = st.sampled_from([True, 0.5, None, "a", 2**30, 2**31, -(2**40), 2**63, np.int8(3), [1]])
+CONTAINERS = [list, tuple, np.array, lambda cell: np.array(cell, np.int16)]
+NUMBERS = [int, int, np.int64, np.int32]
+if HAS_TORCH:
+    import torch
+
+    CONTAINERS += [torch.tensor, lambda cell: torch.tensor(cell, dtype=torch.int32)]
+    NUMBERS.append(torch.tensor)
 OPTIONS = [
     {},
     {"pad_to_multiple_of": 8},
@@ -47,17 +55,18 @@ def outcome(collator, rows):
 
 
 @st.composite
-def batches(draw):
+def batches(draw, per_token=PER_TOKEN, labels=(None, None, "label", "labels")):
     """A usual batch, and in half of the cases one flaw in it."""
-    names = draw(st.permutations(["input_ids", *draw(st.sets(st.sampled_from(PER_TOKEN)))]))
-    container = draw(st.sampled_from([list, tuple, np.array, lambda c: np.array(c, np.int16)]))
-    label = draw(st.sampled_from([None, None, "label", "labels"]))
+    names = draw(st.permutations(["input_ids", *draw(st.sets(st.sampled_from(per_token)))]))
+    container = draw(st.sampled_from(CONTAINERS))
+    number = draw(st.sampled_from(NUMBERS))
+    label = draw(st.sampled_from(labels))
     rows = []
     for length in draw(st.lists(st.sampled_from([1, 2, 15, 16, 17, 35]), min_size=1, max_size=3)):
         cells = st.lists(INTEGERS, min_size=length, max_size=length)
         rows.append({name: container(draw(cells)) for name in names})
         if label:
-            rows[-1][label] = draw(INTEGERS)
+            rows[-1][label] = number(draw(INTEGERS))
     row = draw(st.sampled_from(rows))
     name = draw(st.sampled_from(sorted(row)))
     cell = np.atleast_1d(row[name]).tolist()
@@ -98,7 +107,18 @@ def test_a_list_of_rows_gives_what_a_tuple_of_them_gives(
     assert outcome(collator, rows) == outcome(collator, tuple(rows))
 
 
-@pytest.mark.parametrize("container", [list, tuple, np.array, np.uint16])
+@settings(max_examples=150)
+@given(batches(PER_TOKEN[:-1], [None]), st.sampled_from(["left", "right"]), st.booleans())
+def test_an_objective_starts_from_the_same_batch_either_way(framework, rows, side, mlm):
+    def outcome_with(pad_values):
+        options = {"seed": 0, "pad_values": pad_values, "return_tensors": framework}
+        return outcome(fc.DataCollatorForLanguageModeling(shared("bert", side), mlm, **options), rows)
+
+    # The shortcut is not taken with pad values, even if they name no column.
+    assert outcome_with(None) == outcome_with({})
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
 @pytest.mark.parametrize("options", OPTIONS[:3] + OPTIONS[4:6])
 def test_a_tokenizers_rows_take_the_shortcut(container, options):
     rows = [{"input_ids": container([7] * n), "label": n} for n in (1, 20)]
@@ -112,3 +132,23 @@ def test_rows_may_have_their_keys_in_any_order_and_as_other_objects():
     assert takes_the_shortcut(collator, rows)
     assert collator(rows).input_ids.tolist() == [[7, 8], [9, 5]]
     assert collator(rows).attention_mask.tolist() == [[1, 0], [1, 0]]
+
+
+@needs_torch
+def test_tensors_whose_memory_is_not_their_values_are_left_to_torch():
+    class Doubled(torch.Tensor):
+        def numpy(self):
+            return 2 * super().numpy()
+
+    collator = fc.DataCollatorWithPadding(tokenizer(), return_tensors="np")
+    for cell, expected in [
+        (torch.arange(9)[3:6], [3, 4, 5]),
+        (torch.arange(6)[::2], [0, 2, 4]),
+        (torch.tensor([4]).expand(3), [4, 4, 4]),
+        (torch.tensor([1, 0, 2]).to_sparse(), [1, 0, 2]),
+        (torch.tensor([1, 2, 3]).as_subclass(Doubled), [2, 4, 6]),
+        (torch.tensor([1j, 2j, 3j]).conj().imag, [-1, -2, -3]),
+    ]:
+        for rows in ([cell, torch.tensor([7])], [torch.tensor([7]), cell]):
+            batch = collator([{"input_ids": row} for row in rows])
+            assert sorted(batch.input_ids.tolist()) == sorted([expected, [7, 5, 5]])

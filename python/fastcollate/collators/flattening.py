@@ -9,6 +9,7 @@ from typing import Any, Literal
 from fastcollate import _native
 from fastcollate.collators.causal import PROMPT_MASKS, prompt_notice
 from fastcollate.collators.default import DefaultDataCollator
+from fastcollate.collators.layout import field_names
 from fastcollate.options import count
 
 
@@ -67,7 +68,8 @@ class DataCollatorWithFlattening(DefaultDataCollator):
             )
         is_causal = None if self.block_mask is None else self.block_mask == "causal"
         capacity = None if self.capacity is None else count("capacity", self.capacity)
-        columns, given = _native.flatten(rows, self, framework, capacity, is_causal)
+        fields = None if self.columns is None else field_names(self.columns)
+        columns, given = _native.flatten(rows, self, fields, framework, capacity, is_causal)
         if self.loss_mask is None:
             for name in PROMPT_MASKS:
                 if name in given:

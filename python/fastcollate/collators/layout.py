@@ -5,11 +5,11 @@ Both may change between batches, so this runs on every call and must stay cheap.
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from fastcollate.collators.traits import traits_of
+from fastcollate.options import HUGE, count
 
 # What the labels are. `Task` in the bindings explains each.
 Task = Literal[
@@ -28,9 +28,6 @@ Warn = Callable[[str, str], None]
 # Whether to pad at all, the fixed width, the buckets, and the multiple to round up to.
 Width = tuple[bool, int | None, Sequence[int] | None, int]
 
-# Larger counts mean the same as this one, and would overflow on their way to Rust.
-_HUGE = 2**31
-
 
 class Layout(NamedTuple):
     main: str
@@ -47,16 +44,6 @@ class Layout(NamedTuple):
     fields: Sequence[str] | None
     # A further column that must have one value for each token.
     loss_mask: str | None
-
-
-def count(option: str, value: Any, least: int = 1) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        number = least - 1
-    if number < least:
-        raise ValueError(f"{option} must be an integer of at least {least}, not {value!r}")
-    return min(number, _HUGE)
 
 
 def is_left(option: str, side: Any) -> bool:
@@ -145,9 +132,9 @@ def _limits(
     if max_length is not None:
         limit = count("max_length", max_length, least=0)
     else:
-        limit = int(getattr(tokenizer, "model_max_length", _HUGE))
+        limit = int(getattr(tokenizer, "model_max_length", HUGE))
         # transformers marks a model without a limit by a huge number, and then doesn't pad.
-        if limit >= _HUGE:
+        if limit >= HUGE:
             return pads and strategy != "max_length", None, None
     side = getattr(tokenizer, "truncation_side", "right")
     cut = (limit, is_left("truncation_side", side)) if truncation else None

@@ -84,7 +84,7 @@ class DataCollatorForCompletionOnlyLM(ObjectiveCollator):
         options = DataCollatorWithFlattening(
             return_flash_attn_kwargs=True, separator_id=self.ignore_index
         )
-        return _native.flatten(padded.columns, options, framework, None, None)[0]
+        return _native.flatten(padded.columns, options, None, framework, None, None)[0]
 
     def _warn_of_unmarked(self, row: int, ids: list[int]) -> None:
         text = self.tokenizer.decode([index for index in ids if 0 <= index < 2**32])

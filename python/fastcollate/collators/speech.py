@@ -11,8 +11,9 @@ import numpy as np
 from fastcollate import _native
 from fastcollate.collators import audio
 from fastcollate.collators.base import Collator, move_last
-from fastcollate.collators.layout import Layout, PadValues, count, layout_of
+from fastcollate.collators.layout import Layout, PadValues, layout_of
 from fastcollate.collators.parts import Parts, depth
+from fastcollate.options import count
 
 _WHISPER_START = "<|startoftranscript|>"
 

@@ -21,8 +21,7 @@ from typing import Any
 import numpy as np
 
 from fastcollate import _native
-from fastcollate.masking.draws import Draws as Draws
-from fastcollate.masking.draws import current_turn, global_draw, key_of
+from fastcollate.masking.draws import Draws, current_turn, global_draw, key_of
 from fastcollate.masking.slots import ELSEWHERE, HOME, SLOTS, child_name, worker_slot
 from fastcollate.options import bounded, integer
 from fastcollate.ranks import joined

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import numbers
+import warnings
 from collections.abc import Mapping
 
+import datasets
 import pyarrow as pa
 from datasets import IterableDataset
 from datasets.features.features import cast_to_python_objects
@@ -21,6 +23,12 @@ def pack_stream(dataset: IterableDataset, settings: Settings, window: object) ->
     window = WINDOW_ROWS if window is None else window
     if not isinstance(window, numbers.Integral) or int(window) < 1:
         raise ValueError(f"batch_size is {window!r}; give the number of rows to plan together")
+    if int(datasets.__version__.partition(".")[0]) < 5:
+        warnings.warn(
+            f"with datasets {datasets.__version__}, a packed stream that is resumed from its "
+            "state_dict can end early; install datasets 5.0.1 or later",
+            stacklevel=4,
+        )
     packer = _WindowPacker(settings)
     # Without features, `datasets` infers Arrow types row by row, and fails at an empty row or None.
     typed = dataset.features is not None

@@ -1,5 +1,8 @@
 //! `fastcollate._native`: reads Python's rows, runs the kernels, and returns NumPy arrays.
 
+#[macro_use]
+mod first_use;
+
 mod collate;
 mod counter;
 mod error;
@@ -54,6 +57,7 @@ mod _native {
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         // rust-numpy panics if it meets a missing NumPy later.
         module.py().import("numpy")?;
+        crate::first_use::prepare(module.py())?;
         module.add("READS_INTEGERS_DIRECTLY", crate::input::pylong::verify_layout(module.py())?)?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }

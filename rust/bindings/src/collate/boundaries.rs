@@ -5,7 +5,6 @@ use fastcollate_core::flatten::{block_mask, positions, row_numbers, segment_ids}
 use fastcollate_core::shape::{MAX_ELEMENTS, check_size};
 use fastcollate_core::simd::fill;
 use fastcollate_core::{Error, with_element};
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 

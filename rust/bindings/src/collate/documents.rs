@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use fastcollate_core::Error;
-use fastcollate_core::error::try_vec;
+use fastcollate_core::error::{try_push, try_vec};
 use fastcollate_core::flatten::{real_runs, restarts};
 use fastcollate_core::shape::check_size;
 
@@ -51,12 +51,6 @@ pub fn per_token<'py>(tokens: &Tokens, mut cells: Cells<'py>) -> Result<Cells<'p
     cells.require_flat().map(|()| cells)
 }
 
-fn push<T>(items: &mut Vec<T>, item: T) -> Result<()> {
-    items.try_reserve(1).map_err(|_| Error::OutOfMemory(2 * size_of_val(items.as_slice())))?;
-    items.push(item);
-    Ok(())
-}
-
 impl Documents {
     /// A document starts wherever either `seq_lengths` or `position_ids` says so.
     pub fn find(table: &Table<'_>, tokens: Tokens) -> Result<Self> {
@@ -77,7 +71,7 @@ impl Documents {
             let mut add = |take: Range<usize>| {
                 let at = total;
                 total += take.len();
-                push(&mut segments, Segment { row, take, at })
+                try_push(&mut segments, Segment { row, take, at })
             };
             match &attention {
                 Some(mask) => real_runs(mask.integers(row, &mut scratch)?).try_for_each(add)?,
@@ -85,7 +79,7 @@ impl Documents {
             }
             let real = Row { number: row, length, runs: &segments[first..], place: start..total };
             cuts.clear();
-            push(&mut cuts, start)?;
+            try_push(&mut cuts, start)?;
             if let Some(lengths) = &lengths {
                 real.cut_by_lengths(lengths, &mut scratch, &mut cuts)?;
             }
@@ -95,7 +89,7 @@ impl Documents {
             cuts.sort_unstable();
             cuts.dedup();
             cuts.retain(|&cut| cut < total);
-            cuts.iter().try_for_each(|&cut| push(&mut starts, cut))?;
+            cuts.iter().try_for_each(|&cut| try_push(&mut starts, cut))?;
             row_starts.push(start);
             counts.push(cuts.len());
         }
@@ -151,7 +145,7 @@ impl Row<'_> {
             end += length;
             let cut =
                 if sum == self.length { self.destination(end) } else { self.place.start + end };
-            push(cuts, cut)?;
+            try_push(cuts, cut)?;
         }
         Ok(())
     }
@@ -161,9 +155,9 @@ impl Row<'_> {
         for run in self.runs {
             let positions = &positions[run.take.clone()];
             if positions.first().zip(last).is_some_and(|(first, last)| first <= last) {
-                push(cuts, run.at)?;
+                try_push(cuts, run.at)?;
             }
-            restarts(positions).try_for_each(|at| push(cuts, run.at + at))?;
+            restarts(positions).try_for_each(|at| try_push(cuts, run.at + at))?;
             last = positions.last();
         }
         Ok(())

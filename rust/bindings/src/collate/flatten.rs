@@ -7,7 +7,6 @@ use fastcollate_core::error::try_vec;
 use fastcollate_core::mask::causal::hide;
 use fastcollate_core::typing::Typing;
 use fastcollate_core::with_element;
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
 
@@ -21,20 +20,20 @@ use crate::input::table::{Naming, Table};
 use crate::input::value::scalar;
 use crate::output::{Dense, Output, Segment};
 
-/// The collator's own fields.
-#[derive(FromPyObject)]
-#[allow(clippy::struct_excessive_bools)]
-pub struct Options<'py> {
-    return_position_ids: bool,
-    return_seq_idx: bool,
-    return_segment_ids: bool,
-    return_flash_attn_kwargs: bool,
-    position_ids_start: i64,
-    separator_id: Bound<'py, PyAny>,
-    pad_token_id: Option<Bound<'py, PyAny>>,
-    keep_strings: bool,
-    loss_mask: Option<String>,
-    columns: Option<Vec<Bound<'py, PyAny>>>,
+from_attributes! {
+    /// The collator's own fields.
+    #[allow(clippy::struct_excessive_bools)]
+    pub struct Options<'py> {
+        return_position_ids: bool,
+        return_seq_idx: bool,
+        return_segment_ids: bool,
+        return_flash_attn_kwargs: bool,
+        position_ids_start: i64,
+        separator_id: Bound<'py, PyAny>,
+        pad_token_id: Option<Bound<'py, PyAny>>,
+        keep_strings: bool,
+        loss_mask: Option<String>,
+    }
 }
 
 /// Returns the batch's columns, and the names of the rows' columns.
@@ -44,13 +43,14 @@ pub struct Options<'py> {
 pub fn flatten<'py>(
     rows: &Bound<'py, PyAny>,
     options: Options<'py>,
+    fields: Option<Vec<Bound<'py, PyAny>>>,
     framework: Framework,
     capacity: Option<usize>,
     is_causal: Option<bool>,
 ) -> Result<(Bound<'py, PyDict>, Vec<String>)> {
     let py = rows.py();
     let key = intern!(py, "input_ids");
-    let table = Table::read(rows, Naming { fields: options.columns.as_deref(), bare: Some(key) })?;
+    let table = Table::read(rows, Naming { fields: fields.as_deref(), bare: Some(key) })?;
     let (ids, tokens) = sequences(&table, "input_ids")?;
     let read_mask = |name| per_token(&tokens, table.columns[table.require(name)?].numbers()?);
     let loss_mask = options.loss_mask.as_deref().map(read_mask).transpose()?;

@@ -12,6 +12,7 @@ use pyo3::types::{PyDict, PyList, PyString};
 use super::options::{Layout, Task};
 use super::rules::{ATTENTION, Frame, objective_typing};
 use super::tokens::Tokens;
+use super::usual;
 use crate::error::Result;
 use crate::framework::Framework;
 use crate::input::cells::Cells;
@@ -34,7 +35,7 @@ pub struct Padded {
     /// Whether the rows came with an attention mask.
     #[pyo3(get)]
     pub has_own_mask: bool,
-    /// Columns whose cells differed in shape.
+    /// Columns whose cells differed in shape. It may leave out those that a tokenizer makes.
     #[pyo3(get)]
     pub ragged: Vec<String>,
     /// Columns that were as long as the ids, and were stacked while the ids were padded.
@@ -45,7 +46,7 @@ pub struct Padded {
 #[pymethods]
 impl Padded {
     #[new]
-    fn new(columns: Py<PyDict>) -> Self {
+    pub fn new(columns: Py<PyDict>) -> Self {
         let (ragged, ambiguous) = (Vec::new(), Vec::new());
         Self {
             columns,
@@ -103,6 +104,13 @@ pub fn pad_columns<'py>(
     is_long: bool,
 ) -> Result<Padded> {
     let table = Table::read(rows, layout.naming())?;
+    let mut dtypes = framework.dtypes();
+    if task.has_objective()
+        && (!is_long || dtypes.int == dtypes.long)
+        && let Some(padded) = usual::for_objective(&table, &layout, task, dtypes.int)?
+    {
+        return Ok(padded);
+    }
     let main = table.require(layout.main.to_str()?)?;
     let labels =
         if !task.has_objective() && table.get("label").is_some() { "label" } else { "labels" };
@@ -124,7 +132,6 @@ pub fn pad_columns<'py>(
         };
         entries.push(Entry { key: column.key.clone(), content });
     }
-    let mut dtypes = framework.dtypes();
     // transformers 4.57 gives TensorFlow int64 in every column of a tagged batch.
     if task == Task::Tagging && table.get(labels).is_some() {
         dtypes.int = dtypes.long;
@@ -254,7 +261,7 @@ impl<'py> Job<'_, 'py> {
             };
             columns.set_item(key, value)?;
         }
-        let key: &Bound<'py, PyString> = pyo3::intern!(py, ATTENTION);
+        let key: &Bound<'py, PyString> = intern!(py, ATTENTION);
         let wants_mask = self.layout.adds_mask && !(self.is_bare && self.task.has_objective());
         if wants_mask && !columns.contains(key)? {
             let rows = frame.pieces.len();

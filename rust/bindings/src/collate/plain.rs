@@ -5,7 +5,6 @@ use fastcollate_core::element::{DType, Kind};
 use fastcollate_core::typing::Typing;
 use fastcollate_core::width::{Padding, Width};
 use numpy::PyArrayDescr;
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
 

@@ -8,7 +8,6 @@ use fastcollate_core::layout::{Side, truncate};
 use fastcollate_core::simd::fill;
 use fastcollate_core::typing::Typing;
 use fastcollate_core::{Error, with_element};
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 

@@ -2,7 +2,6 @@
 
 use fastcollate_core::Error;
 use fastcollate_core::element::Scalar;
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 

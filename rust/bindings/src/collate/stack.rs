@@ -2,7 +2,6 @@
 
 use fastcollate_core::element::{DType, Kind};
 use fastcollate_core::typing::{Leaf, Typing};
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 

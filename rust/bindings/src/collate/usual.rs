@@ -6,25 +6,19 @@
 //!
 //! [`Job`]: super::padding::Job
 
-use fastcollate_core::convert::convert;
-use fastcollate_core::element::{DType, Element, Kind, Scalar};
+use fastcollate_core::element::{DType, Element, Scalar};
 use fastcollate_core::error::{try_collect, try_vec};
 use fastcollate_core::layout::Piece;
-use fastcollate_core::simd::fill;
-use fastcollate_core::with_element;
-use numpy::{PyUntypedArray, PyUntypedArrayMethods};
-use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyInt, PyList, PyType};
+use pyo3::types::{PyDict, PyList, PyType};
 
-use super::options::Layout;
-use super::padding::write_mask;
+use super::options::{Layout, Task};
+use super::padding::{Padded, write_mask};
 use super::rules::ATTENTION;
 use crate::error::Result;
 use crate::framework::Framework;
-use crate::input::array::{dtype_of, plain_bytes};
+use crate::input::container::Container;
 use crate::input::table::{Column, Table};
-use crate::input::{prefetch, pylist};
 use crate::output::Output;
 
 /// Past this many elements in a column planning costs nothing to speak of, and a fault should be
@@ -42,26 +36,21 @@ pub fn pad_usual<'py>(
     batch_type: &Bound<'py, PyType>,
 ) -> Result<Option<Bound<'py, PyDict>>> {
     let py = rows.py();
-    let has_rules = layout.pad_values.is_some() || layout.loss_mask.is_some();
     // Rows of other types take longer to sort into columns than to plan.
-    if has_rules || !rows.iter().next().is_some_and(|row| row.is_exact_instance_of::<PyDict>()) {
+    if !rows.iter().next().is_some_and(|row| row.is_exact_instance_of::<PyDict>()) {
         return Ok(None);
     }
     let table = Table::read(rows, layout.naming())?;
-    let outputs = match framework.dtypes().int {
-        DType::I64 => write::<i64>(&table, &layout),
-        DType::I32 => write::<i32>(&table, &layout),
-        _ => None,
+    let Some(usual) = Usual::of(&table, &layout, Task::Any, framework.dtypes().int) else {
+        return Ok(None);
     };
-    let Some(outputs) = outputs else { return Ok(None) };
     let batch = batch_type.call0()?.cast_into::<PyDict>().map_err(PyErr::from)?;
     let mut labels = None;
-    for (at, output) in outputs.into_iter().enumerate() {
+    for (column, output) in usual.outputs {
         let tensor = wrap.call1((output.finish(py)?,))?;
-        match table.columns.get(at) {
+        match column {
             Some(column) if column.name == "label" => labels = Some(tensor),
-            Some(column) => batch.set_item(&column.key, tensor)?,
-            None => batch.set_item(intern!(py, ATTENTION), tensor)?,
+            _ => batch.set_item(key_of(py, column), tensor)?,
         }
     }
     if let Some(labels) = labels {
@@ -70,78 +59,116 @@ pub fn pad_usual<'py>(
     Ok(Some(batch))
 }
 
-/// How a column is written.
-#[derive(Clone, Copy)]
+/// The batch that an objective starts from, if it is a usual one with no labels.
+pub fn for_objective(
+    table: &Table<'_>,
+    layout: &Layout<'_>,
+    task: Task,
+    int: DType,
+) -> Result<Option<Padded>> {
+    let py = layout.main.py();
+    let Some(Usual { outputs, pieces, width }) = Usual::of(table, layout, task, int) else {
+        return Ok(None);
+    };
+    let mut padded = Padded::new(PyDict::new(py).unbind());
+    for (column, output) in outputs {
+        padded.columns.bind(py).set_item(key_of(py, column), output.finish(py)?)?;
+    }
+    padded.has_own_mask = table.get(ATTENTION).is_some();
+    padded.has_padding = pieces.iter().any(|piece| piece.take.len() < width);
+    padded.extents = Some(try_collect(pieces.iter().map(|piece| [piece.at, piece.end()]))?);
+    Ok(Some(padded))
+}
+
+fn key_of<'a, 'py>(py: Python<'py>, column: Option<&'a Column<'py>>) -> &'a Bound<'py, PyAny> {
+    column.map_or_else(|| intern!(py, ATTENTION).as_any(), |column| &column.key)
+}
+
+struct Usual<'a, 'py> {
+    /// In the table's order. An attention mask that the rows lack comes last, with no column.
+    outputs: Vec<(Option<&'a Column<'py>>, Output)>,
+    pieces: Vec<Piece>,
+    width: usize,
+}
+
+/// What becomes of a column.
 enum Plan<T> {
     PaddedWith(T),
     Classes,
+    Dropped,
 }
 
-/// The table's columns in order, then the attention mask if one is to be added.
-fn write<T: Element>(table: &Table<'_>, layout: &Layout<'_>) -> Option<Vec<Output>> {
-    let main = layout.main.to_str().ok()?;
-    let ids = table.get(main)?.cells()?;
-    // Row 0 shows nearly every batch that is not a usual one, before any work is done.
-    let first = (length(&ids[0])?, is_array(&ids[0]));
-    let plan = |column: &Column<'_>| {
-        let cell = &column.cells()?[0];
-        let pad = match column.name.as_str() {
-            name if name == main => integer(&layout.pad_id)?,
-            "token_type_ids" => integer(&layout.pad_type_id)?,
-            "special_tokens_mask" => T::from_scalar(Scalar::Int(1))?,
-            ATTENTION => T::zeroed(),
-            name if !matches!(name, "label" | "labels") => return None,
-            _ if cell.is_exact_instance_of::<PyInt>() => return Some(Plan::Classes),
-            _ => T::from_scalar(Scalar::Int(-100))?,
-        };
-        // Lists and arrays are not mixed: beside lists of ids, an array may keep its own dtype.
-        ((length(cell)?, is_array(cell)) == first).then_some(Plan::PaddedWith(pad))
-    };
-    let plans = table.columns.iter().map(plan).collect::<Option<Vec<_>>>()?;
-
-    let (pieces, width) = place(ids, layout)?;
-    let output = |dims: &[usize]| Output::new(main, T::DTYPE, dims).ok();
-    let mut outputs = try_vec(table.columns.len() + 1).ok()?;
-    for (column, plan) in table.columns.iter().zip(plans) {
-        let cells = column.cells()?;
-        let mut out;
-        if let Plan::PaddedWith(pad) = plan {
-            out = output(&[table.rows, width])?;
-            let pad_cells = if is_array(&cells[0]) { pad_arrays } else { pad_lists };
-            pad_cells(cells, &pieces, pad, out.values())?;
-        } else {
-            out = output(&[table.rows])?;
-            for (slot, cell) in out.values::<T>().iter_mut().zip(cells) {
-                *slot = integer(cell)?;
-            }
+impl<'a, 'py> Usual<'a, 'py> {
+    fn of(table: &'a Table<'py>, layout: &Layout<'py>, task: Task, int: DType) -> Option<Self> {
+        match int {
+            _ if layout.pad_values.is_some() || layout.loss_mask.is_some() || table.is_bare => None,
+            DType::I64 => Self::write::<i64>(table, layout, task),
+            DType::I32 => Self::write::<i32>(table, layout, task),
+            _ => None,
         }
-        outputs.push(out);
     }
-    if layout.adds_mask && table.get(ATTENTION).is_none() {
-        let mut mask = output(&[table.rows, width])?;
-        write_mask::<T>(mask.values(), &pieces);
-        outputs.push(mask);
+
+    fn write<T: Element>(table: &'a Table<'py>, layout: &Layout<'py>, task: Task) -> Option<Self> {
+        let main = layout.main.to_str().ok()?;
+        let ids = table.get(main)?.cells()?;
+        // Every column must come in it: beside lists of ids, an array may keep its own dtype.
+        let container = Container::of(&ids[0])?;
+        let length = container.length(&ids[0])?;
+        // Row 0 shows nearly every batch that is not a usual one, before any work is done.
+        let plan = |column: &Column<'_>| {
+            let cell = &column.cells()?[0];
+            let pad = match column.name.as_str() {
+                name if name == main => container.number(&layout.pad_id)?,
+                ATTENTION => T::zeroed(),
+                "token_type_ids" | "special_tokens_mask" if task == Task::IdsOnly => {
+                    return Some(Plan::Dropped);
+                }
+                "token_type_ids" => container.number(&layout.pad_type_id)?,
+                "special_tokens_mask" => T::from_scalar(Scalar::Int(1))?,
+                name if task != Task::Any || !matches!(name, "label" | "labels") => return None,
+                _ if container.number::<T>(cell).is_some() => return Some(Plan::Classes),
+                _ => T::from_scalar(Scalar::Int(-100))?,
+            };
+            (container.length(cell)? == length).then_some(Plan::PaddedWith(pad))
+        };
+        let plans = table.columns.iter().map(plan).collect::<Option<Vec<_>>>()?;
+
+        let (pieces, width) = place(ids, container, layout)?;
+        let output = |dims: &[usize]| Output::new(main, T::DTYPE, dims).ok();
+        let mut outputs = try_vec(table.columns.len() + 1).ok()?;
+        for (column, plan) in table.columns.iter().zip(plans) {
+            let (cells, mut out) = (column.cells()?, None);
+            match plan {
+                Plan::PaddedWith(pad) => {
+                    let values = out.insert(output(&[table.rows, width])?).values();
+                    container.pad(cells, &pieces, pad, values)?;
+                }
+                Plan::Classes => {
+                    let values = out.insert(output(&[table.rows])?).values::<T>();
+                    for (slot, cell) in values.iter_mut().zip(cells) {
+                        *slot = container.number(cell)?;
+                    }
+                }
+                Plan::Dropped => {}
+            }
+            outputs.extend(out.map(|out| (Some(column), out)));
+        }
+        if layout.adds_mask && table.get(ATTENTION).is_none() {
+            let mut mask = output(&[table.rows, width])?;
+            write_mask::<T>(mask.values(), &pieces);
+            outputs.push((None, mask));
+        }
+        Some(Self { outputs, pieces, width })
     }
-    Some(outputs)
-}
-
-fn is_array(cell: &Bound<'_, PyAny>) -> bool {
-    cell.cast::<PyUntypedArray>().is_ok()
-}
-
-/// The length of a list that starts with an integer, or of a flat array of integers.
-#[inline(always)]
-fn length(cell: &Bound<'_, PyAny>) -> Option<usize> {
-    pylist::length_if_ints(cell).or_else(|| integers(cell).map(|(_, _, length)| length))
-}
-
-fn integer<T: Element>(object: &Bound<'_, PyAny>) -> Option<T> {
-    T::from_scalar(Scalar::Int(object.cast_exact::<PyInt>().ok()?.extract().ok()?))
 }
 
 /// Where each row goes, and the width. No row is empty, and none is to be cut.
-fn place(ids: &[Bound<'_, PyAny>], layout: &Layout<'_>) -> Option<(Vec<Piece>, usize)> {
-    let whole = |cell| Piece { take: 0..length(cell).unwrap_or(0), at: 0 };
+fn place(
+    ids: &[Bound<'_, PyAny>],
+    container: Container<'_>,
+    layout: &Layout<'_>,
+) -> Option<(Vec<Piece>, usize)> {
+    let whole = |cell| Piece { take: 0..container.length(cell).unwrap_or(0), at: 0 };
     let mut pieces = try_collect(ids.iter().map(whole)).ok()?;
     let lengths = pieces.iter().map(|piece| piece.take.end);
     let longest = layout.cut.map_or(MAX_ELEMENTS, |(limit, _)| limit);
@@ -153,62 +180,4 @@ fn place(ids: &[Bound<'_, PyAny>], layout: &Layout<'_>) -> Option<(Vec<Piece>, u
         *piece = Piece::new(piece.take.clone(), width, layout.side);
     }
     (width.checked_mul(ids.len())? <= MAX_ELEMENTS).then_some((pieces, width))
-}
-
-/// Pads each line of `out` round its piece, which `copy` fills from the row of that number.
-#[inline(always)]
-fn pad_lines<T: Element>(
-    pieces: &[Piece],
-    pad: T,
-    out: &mut [T],
-    copy: impl Fn(usize, &mut [T]) -> bool,
-) -> Option<()> {
-    let width = out.len() / pieces.len();
-    for (row, (line, piece)) in out.chunks_exact_mut(width).zip(pieces).enumerate() {
-        fill(&mut line[..piece.at], pad);
-        copy(row, &mut line[piece.at..piece.end()]).then_some(())?;
-        fill(&mut line[piece.end()..], pad);
-    }
-    Some(())
-}
-
-fn pad_lists<T: Element>(
-    cells: &[Bound<'_, PyAny>],
-    pieces: &[Piece],
-    pad: T,
-    out: &mut [T],
-) -> Option<()> {
-    pad_lines(pieces, pad, out, |row, slots| {
-        cells.get(row + 1).into_iter().for_each(pylist::prefetch);
-        pylist::read_run(&cells[row], slots.len(), 0, slots) == slots.len()
-    })
-}
-
-fn pad_arrays<T: Element>(
-    cells: &[Bound<'_, PyAny>],
-    pieces: &[Piece],
-    pad: T,
-    out: &mut [T],
-) -> Option<()> {
-    // In a loop of its own, the CPU waits for many arrays' headers at once.
-    let mut sources = try_vec(cells.len()).ok()?;
-    for cell in cells {
-        sources.push(integers(cell)?);
-    }
-    pad_lines(pieces, pad, out, |row, slots| {
-        sources.get(row + 1).into_iter().for_each(|next| prefetch::start_of(next.0));
-        let (bytes, dtype, length) = sources[row];
-        length == slots.len()
-            && with_element!(dtype, S => convert::<S, T>(bytemuck::cast_slice(bytes), slots))
-                .is_ok()
-    })
-}
-
-/// The memory, dtype and length of a flat array of integers, for use before any Python code runs.
-#[inline(always)]
-fn integers<'a>(cell: &'a Bound<'_, PyAny>) -> Option<(&'a [u8], DType, usize)> {
-    let array = cell.cast::<PyUntypedArray>().ok()?;
-    let &[length] = array.shape() else { return None };
-    let dtype = dtype_of(&array.dtype()).filter(|dtype| dtype.kind() == Kind::Int)?;
-    Some((plain_bytes(array, dtype)?, dtype, length))
 }

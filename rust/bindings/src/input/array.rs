@@ -8,8 +8,8 @@ use numpy::{
     PY_ARRAY_API, PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods, dtype,
 };
 use pyo3::exceptions::PyValueError;
+use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::{ffi, intern};
 
 /// `None` for strings, objects, complex numbers, dates, long doubles and extension types.
 #[inline(always)]
@@ -80,7 +80,10 @@ pub fn with_bytes<R>(
 /// The array's own bytes, if they are as [`with_bytes`] gives them. No Python code may run while
 /// they are in use.
 #[inline(always)]
-pub fn plain_bytes<'a>(array: &'a Bound<'_, PyUntypedArray>, dtype: DType) -> Option<&'a [u8]> {
+pub(super) fn plain_bytes<'a>(
+    array: &'a Bound<'_, PyUntypedArray>,
+    dtype: DType,
+) -> Option<&'a [u8]> {
     let descriptor = array.dtype();
     let is_native = descriptor.is_native_byteorder() != Some(false);
     if !is_native || !array.is_c_contiguous() || dtype_of(&descriptor) != Some(dtype) {

@@ -3,7 +3,6 @@
 use fastcollate_core::Error;
 use fastcollate_core::error::try_vec;
 use numpy::PyReadonlyArray1;
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{
     PyDict, PyFrozenSet, PyInt, PyList, PyMapping, PySet, PyString, PyTuple, PyType,

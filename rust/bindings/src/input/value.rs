@@ -5,12 +5,12 @@ use fastcollate_core::shape::MAX_ELEMENTS;
 use fastcollate_core::typing::Leaf;
 use fastcollate_core::with_element;
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{
     PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PySequence, PyString, PyTuple, PyType,
 };
-use pyo3::{IntoPyObjectExt, intern};
 
 use super::array::{dtype_of, from_scalar, with_bytes};
 use super::arrow::Run;
@@ -228,20 +228,21 @@ fn listed<'py>(sequence: &Bound<'py, PyAny>) -> Result<Value<'py>, Fault> {
 }
 
 /// Never imports torch: if nobody has, there are no tensors.
-pub fn is_tensor(object: &Bound<'_, PyAny>) -> PyResult<bool> {
+pub fn tensor_type(py: Python<'_>) -> PyResult<Option<&Bound<'_, PyType>>> {
     static TENSOR: PyOnceLock<Py<PyType>> = PyOnceLock::new();
-    let py = object.py();
-    if let Some(tensor) = TENSOR.get(py) {
-        return object.get_type().is_subclass(tensor.bind(py));
+    if TENSOR.get(py).is_none() {
+        let modules = py.import(intern!(py, "sys"))?.getattr(intern!(py, "modules"))?;
+        let torch = modules.cast::<PyDict>()?.get_item(intern!(py, "torch"))?;
+        if let Some(tensor) = torch.and_then(|torch| torch.getattr("Tensor").ok()) {
+            // Losing a race to set it stores the same class.
+            let _ = TENSOR.set(py, tensor.cast_into::<PyType>()?.unbind());
+        }
     }
-    let modules = py.import(intern!(py, "sys"))?.getattr(intern!(py, "modules"))?;
-    let torch = modules.cast::<PyDict>()?.get_item(intern!(py, "torch"))?;
-    let Some(tensor) = torch.and_then(|torch| torch.getattr("Tensor").ok()) else {
-        return Ok(false);
-    };
-    // Losing a race to set it stores the same class.
-    let _ = TENSOR.set(py, tensor.cast_into::<PyType>()?.unbind());
-    is_tensor(object)
+    Ok(TENSOR.get(py).map(|tensor| tensor.bind(py)))
+}
+
+pub fn is_tensor(object: &Bound<'_, PyAny>) -> PyResult<bool> {
+    tensor_type(object.py())?.map_or(Ok(false), |tensor| object.get_type().is_subclass(tensor))
 }
 
 /// A tensor's own memory, if NumPy can view it.
@@ -254,7 +255,8 @@ fn tensor_values<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyUntyp
     if let Some(view) = tensor_view(tensor) {
         return Ok(view);
     }
-    let on_host = tensor.call_method0("detach")?.call_method0("cpu")?.call_method0("to_dense")?;
+    let steps = ["detach", "cpu", "to_dense", "resolve_neg"];
+    let on_host = steps.iter().try_fold(tensor.clone(), |tensor, step| tensor.call_method0(step))?;
     match tensor_view(&on_host) {
         Some(view) => Ok(view),
         None => Ok(on_host.call_method0("float")?.call_method0("numpy")?.cast_into()?),

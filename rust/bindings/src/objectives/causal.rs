@@ -40,8 +40,7 @@ pub fn hide_labels(padded: &Padded, mask: &Bound<'_, PyString>) -> Result<()> {
         let (grid, name) = (view.grid()?, key.to_string());
         let missing = |name: &str| Error::cell(0, name, "missing, but loss_mask needs it");
         let mask = view.column(key)?.ok_or_else(|| missing(&name))?;
-        let given =
-            view.column(pyo3::intern!(view.py(), "labels"))?.ok_or_else(|| missing("labels"))?;
+        let given = view.column(intern!(view.py(), "labels"))?.ok_or_else(|| missing("labels"))?;
         grid.check(&name, mask.slice()?)?;
         grid.check("labels", given.slice()?)?;
         let mut labels = view.output("labels", grid.width)?;

@@ -64,7 +64,7 @@ impl<'py, T: Id> View<'py, T> {
     /// `None` if the ids have another type.
     pub fn of(py: Python<'py>, padded: &Padded) -> Result<Option<Self>> {
         let columns = padded.columns.bind(py).clone();
-        let ids = columns.get_item(pyo3::intern!(py, "input_ids"))?;
+        let ids = columns.get_item(intern!(py, "input_ids"))?;
         let Some(ids) = ids.and_then(|ids| ids.cast_into::<PyArray2<T>>().ok()) else {
             return Ok(None);
         };
@@ -74,7 +74,7 @@ impl<'py, T: Id> View<'py, T> {
         };
         let mut view = Self { columns, ids, extents, attention: None };
         // A mask of more dimensions says which tokens see each other, not which are real.
-        let key = pyo3::intern!(py, "attention_mask");
+        let key = intern!(py, "attention_mask");
         let is_flat =
             |mask: Bound<'_, PyAny>| mask.cast::<PyUntypedArray>().is_ok_and(|m| m.ndim() == 2);
         if view.columns.get_item(key)?.is_some_and(is_flat) {
@@ -125,7 +125,7 @@ impl<'py, T: Id> View<'py, T> {
     }
 }
 
-/// `fastcollate.masking.seeds.Draws`.
+/// `fastcollate.masking.draws.Draws`.
 #[derive(FromPyObject)]
 pub struct DrawOptions(u64, u64, Option<u64>);
 

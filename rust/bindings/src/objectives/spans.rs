@@ -12,15 +12,16 @@ use crate::collate::WidthOptions;
 use crate::collate::padding::Padded;
 use crate::error::Result;
 
-/// `fastcollate.collators.spans.Spans`.
-#[derive(FromPyObject)]
-pub struct Spans<'py> {
-    density: f64,
-    mean_span: f64,
-    sentinels: PyReadonlyArray1<'py, i64>,
-    eos_id: Option<i64>,
-    pad_id: Option<i64>,
-    is_left: bool,
+from_attributes! {
+    /// `fastcollate.collators.spans.Spans`.
+    pub struct Spans<'py> {
+        density: f64,
+        mean_span: f64,
+        sentinels: PyReadonlyArray1<'py, i64>,
+        eos_id: Option<i64>,
+        pad_id: Option<i64>,
+        is_left: bool,
+    }
 }
 
 /// Replaces `input_ids`, and sets `attention_mask` and `labels`.

@@ -4,7 +4,6 @@ use fastcollate_core::Error;
 use fastcollate_core::mask::tokens::{Corruption, Selection, mask};
 use fastcollate_core::mask::words::{Boundaries, Words};
 use fastcollate_core::rng::Chance;
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 
@@ -12,16 +11,17 @@ use super::{DrawOptions, Id, Values, View, VocabularyArrays, with_view};
 use crate::collate::padding::Padded;
 use crate::error::Result;
 
-/// `fastcollate.masking.tokens.Masking`.
-#[derive(FromPyObject)]
-pub struct Masking<'py> {
-    mask_id: i64,
-    probability: f64,
-    masked: f64,
-    random: f64,
-    at_least: usize,
-    /// "tokens", "markers", "budget", or the column that has the words.
-    words: Bound<'py, PyString>,
+from_attributes! {
+    /// `fastcollate.masking.tokens.Masking`.
+    pub struct Masking<'py> {
+        mask_id: i64,
+        probability: f64,
+        masked: f64,
+        random: f64,
+        at_least: usize,
+        /// "tokens", "markers", "budget", or the column that has the words.
+        words: Bound<'py, PyString>,
+    }
 }
 
 /// Corrupts `input_ids` in place, and sets `labels`.
