@@ -112,7 +112,8 @@ def test_a_list_of_rows_gives_what_a_tuple_of_them_gives(
 def test_an_objective_starts_from_the_same_batch_either_way(framework, rows, side, mlm):
     def outcome_with(pad_values):
         options = {"seed": 0, "pad_values": pad_values, "return_tensors": framework}
-        return outcome(fc.DataCollatorForLanguageModeling(shared("bert", side), mlm, **options), rows)
+        collator = fc.DataCollatorForLanguageModeling(shared("bert", side), mlm, **options)
+        return outcome(collator, rows)
 
     # The shortcut is not taken with pad values, even if they name no column.
     assert outcome_with(None) == outcome_with({})

@@ -3,11 +3,13 @@
 import json
 import multiprocessing
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import fastcollate as fc
+from fastcollate.masking.draws import global_draw
 from reference import needs_torch, values
 from tiny import TOKENIZER
 
@@ -271,3 +273,19 @@ def test_an_evaluation_loader_on_the_same_collator_changes_no_mask():
         return epoch(loader(collator))
 
     assert second_epoch(0) == second_epoch(1)
+
+
+@needs_torch
+def test_a_thread_draws_from_torch_in_and_after_inference_mode():
+    import torch
+
+    def two_draws():
+        with torch.inference_mode():
+            first = global_draw("pt")
+        return [first, global_draw("pt")]
+
+    torch.manual_seed(3)
+    expected = [int(torch.empty((), dtype=torch.int64).random_()) for _ in range(2)]
+    torch.manual_seed(3)
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(two_draws).result() == expected

@@ -235,8 +235,8 @@ def test_errors_count_rows_as_the_user_sees_them_and_ignore_rows_filtered_out():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ((0,), "seq_length is 0"),
-        ((None,), "seq_length is None"),
+        ((0,), "seq_length must be .*, not 0"),
+        ((None,), "seq_length must be .*, not None"),
         ((4, "ffd"), "strategy is 'ffd'"),
         ((4, "bfd", {"drop_last_batch": True}), r"map_kwargs has \['drop_last_batch'\]"),
         ((4, "bfd", {"keep_in_memory": True, "cache_file_name": "a.arrow"}), "choose one"),
@@ -369,6 +369,12 @@ class TestStreams:
         ):
             packed = pack_dataset(stream, 8, strategy, {"batch_size": 15})
             assert list(packed) == list(packed) == expected
+
+    def test_a_version_of_datasets_that_resumes_wrongly_is_named(self, monkeypatch):
+        stream = Dataset.from_dict({"input_ids": [[1, 2]]}).to_iterable_dataset()
+        monkeypatch.setattr("datasets.__version__", "4.0.0")
+        with pytest.warns(UserWarning, match=r"datasets 4\.0\.0.*can end early"):
+            pack_dataset(stream, 4)
 
     def test_an_endless_stream_is_read_a_window_at_a_time(self):
         def endless():

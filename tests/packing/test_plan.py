@@ -137,7 +137,7 @@ def test_a_bad_length_is_named(lengths, message):
 
 @pytest.mark.parametrize("capacity", [0, -1, 2**31, 2**70, 8.5, None, "8"])
 def test_a_bad_capacity_is_named(capacity):
-    with pytest.raises(ValueError, match=f"capacity is {capacity!r}"):
+    with pytest.raises(ValueError, match=f"capacity must be .*, not {capacity!r}"):
         plan_packing([1], capacity)
 
 

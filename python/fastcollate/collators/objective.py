@@ -13,6 +13,7 @@ from fastcollate.batch import Batch
 from fastcollate.collators.base import Collator
 from fastcollate.collators.layout import Layout, PadValues, Task, layout_of
 from fastcollate.collators.padder import pad_rows
+from fastcollate.collators.traits import eos_id_of
 from fastcollate.masking import vocabulary
 from fastcollate.masking.draws import Draws
 from fastcollate.masking.seeds import Stream
@@ -80,7 +81,7 @@ class ObjectiveCollator(Collator):
 
 def trimmed(padded: _native.Padded, tokenizer: Any, layout: Layout) -> _native.Padded:
     """Takes pad ids for padding in rows that came with no mask, unless they may be an EOS."""
-    if padded.has_own_mask or layout.pad_id in (None, getattr(tokenizer, "eos_token_id", None)):
+    if padded.has_own_mask or layout.pad_id in (None, eos_id_of(tokenizer)):
         return padded
     return _native.trim(padded, layout.pad_id, layout.is_left)
 

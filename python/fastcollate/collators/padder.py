@@ -54,9 +54,10 @@ class PaddingCollator(Collator):
     pad_values: PadValues | None
     columns: Sequence[str] | None
 
-    def _layout(self) -> Layout:
+    def _layout(self, padder: Any = None) -> Layout:
+        """For the tokenizer, or for another `padder` that has its attributes."""
         return layout_of(
-            self.tokenizer,
+            self.tokenizer if padder is None else padder,
             self._warn_once,
             self.padding,
             self.max_length,

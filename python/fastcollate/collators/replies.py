@@ -11,6 +11,7 @@ from fastcollate import _native
 from fastcollate.collators.flattening import DataCollatorWithFlattening
 from fastcollate.collators.layout import PadValues
 from fastcollate.collators.objective import ObjectiveCollator, trimmed, widen
+from fastcollate.collators.traits import eos_id_of
 from fastcollate.masking.spelling import Speller, marker_of_ids
 
 _SHOWN_CHARACTERS = 1000
@@ -73,7 +74,7 @@ class DataCollatorForCompletionOnlyLM(ObjectiveCollator):
         columns = padded.columns
         widen(columns, framework)
         padded = trimmed(padded, self.tokenizer, layout)
-        eos_id = getattr(self.tokenizer, "eos_token_id", None)
+        eos_id = eos_id_of(self.tokenizer)
         for row, ids in _native.reply_labels(padded, *self._markers(), eos_id, self.ignore_index):
             self._warn_of_unmarked(row, ids)
         columns.pop("special_tokens_mask", None)

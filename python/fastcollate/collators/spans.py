@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from fastcollate import _native
 from fastcollate.collators.layout import layout_of, width_of
 from fastcollate.collators.objective import RandomCollator, trimmed, widen
+from fastcollate.collators.traits import eos_id_of
 from fastcollate.options import count
 
 
@@ -80,14 +81,14 @@ class DataCollatorForSpanCorruption(RandomCollator):
         is_known = index is not None and self.tokenizer.convert_ids_to_tokens(index) == token
         return index if is_known else None
 
-    def _sentinels(self) -> NDArray[np.int64]:
+    def _sentinels(self, needed: float = 1) -> NDArray[np.int64]:
         def find() -> NDArray[np.int64]:
             found = map(self._sentinel, itertools.count())
             return np.fromiter(itertools.takewhile(lambda i: i is not None, found), np.int64)
 
         def has_grown(known: NDArray[np.int64]) -> bool:
             """Tokens keep their ids, so the list can only grow at its end."""
-            return self._sentinel(len(known)) is not None
+            return len(known) < needed and self._sentinel(len(known)) is not None
 
         known = self._cached("sentinels", self.tokenizer, find, has_grown)
         if len(known) == 0:
@@ -99,14 +100,17 @@ class DataCollatorForSpanCorruption(RandomCollator):
 
     def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
         layout = layout_of(self.tokenizer, self._warn_once, fields=self.columns)
-        eos_id = getattr(self.tokenizer, "eos_token_id", None)
-        spans = Spans(*self._noise(), self._sentinels(), eos_id, layout.pad_id, layout.is_left)
+        density, mean_span = self._noise()
         width = width_of(self.pad_to_multiple_of, self.pad_to_buckets)
         padded = self._padded_rows(
             rows, layout._replace(pad_id=0, adds_mask=False), framework, "ids_only"
         )
         widen(padded.columns, framework)
         padded = trimmed(padded, self.tokenizer, layout)
+        # Each of two roundings may add a span.
+        sentinels = self._sentinels(padded.columns["input_ids"].shape[1] * density / mean_span + 2)
+        eos_id = eos_id_of(self.tokenizer)
+        spans = Spans(density, mean_span, sentinels, eos_id, layout.pad_id, layout.is_left)
         self._with_draws(
             framework, lambda draws: _native.corrupt_spans(padded, spans, width, draws)
         )

@@ -10,8 +10,9 @@ import numpy as np
 
 from fastcollate import _native
 from fastcollate.collators import audio
-from fastcollate.collators.base import Collator, move_last
-from fastcollate.collators.layout import Layout, PadValues, layout_of
+from fastcollate.collators.base import move_last
+from fastcollate.collators.layout import Layout, PadValues
+from fastcollate.collators.padder import PaddingCollator
 from fastcollate.collators.parts import Parts, depth
 from fastcollate.options import count
 
@@ -19,7 +20,7 @@ _WHISPER_START = "<|startoftranscript|>"
 
 
 @dataclass
-class DataCollatorForSpeech(Collator):
+class DataCollatorForSpeech(PaddingCollator):
     """Pads waveforms or frames as the processor's feature extractor does, and labels with -100.
 
     >>> from transformers import Wav2Vec2FeatureExtractor
@@ -51,7 +52,7 @@ class DataCollatorForSpeech(Collator):
 
     def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
         extractor = getattr(self.processor, "feature_extractor", self.processor)
-        layout = self._layout(extractor)
+        layout = self._audio_layout(extractor)
         parts = Parts(rows, layout)
         if layout.main not in parts.columns:
             raise ValueError(
@@ -71,23 +72,13 @@ class DataCollatorForSpeech(Collator):
         move_last(columns, labels, "labels")
         return columns
 
-    def _layout(self, extractor: Any) -> Layout:
+    def _audio_layout(self, extractor: Any) -> Layout:
         if not hasattr(extractor, "padding_value"):
             raise ValueError(
                 f"a {type(extractor).__name__} has no padding_value; pass a speech processor or "
                 "its feature_extractor"
             )
-        layout = layout_of(
-            extractor,
-            self._warn_once,
-            self.padding,
-            self.max_length,
-            self.pad_to_multiple_of,
-            self.truncation,
-            self.pad_to_buckets,
-            self.pad_values,
-            self.columns,
-        )
+        layout = self._layout(extractor)
         adds_mask = bool(getattr(extractor, "return_attention_mask", False))
         return layout._replace(pad_id=extractor.padding_value, adds_mask=adds_mask)
 

@@ -1,4 +1,4 @@
-"""Reads the attributes of a tokenizer that padding depends on.
+"""Reads the attributes of a tokenizer that every batch depends on.
 
 transformers computes them through several Python methods, which takes a fifth of a short batch's
 time. Where a class overrides none of those, this reads what they read, on every call as they do.
@@ -18,19 +18,16 @@ _HOMES = (
     "transformers.tokenization_utils_tokenizers",
 )
 _METHODS = ("__getattr__", "convert_tokens_to_ids", "_convert_token_to_id_with_added_voc")
+_SPECIAL = ("pad_token", "pad_token_id", "eos_token", "eos_token_id")
 
 
 def traits_of(tokenizer: Any) -> tuple[Any, Any, Any, Sequence[str]]:
     """`pad_token_id`, `pad_token_type_id`, `padding_side` and `model_input_names`."""
-    if _is_stock(type(tokenizer)):  # type: ignore[arg-type]
+    pad_id = _stock_id(tokenizer, "pad_token", "pad_token_id")
+    if pad_id is not None:
         own = tokenizer.__dict__
         try:
-            token = own["_special_tokens_map"]["pad_token"]
-            if token and "pad_token_id" not in own and "convert_tokens_to_ids" not in own:
-                pad_id = own["_tokenizer"].token_to_id(str(token))
-                if pad_id is not None:
-                    names = own["model_input_names"]
-                    return pad_id, own["_pad_token_type_id"], own["padding_side"], names
+            return pad_id, own["_pad_token_type_id"], own["padding_side"], own["model_input_names"]
         except KeyError:
             pass
     return (
@@ -39,6 +36,24 @@ def traits_of(tokenizer: Any) -> tuple[Any, Any, Any, Sequence[str]]:
         getattr(tokenizer, "padding_side", "right"),
         getattr(tokenizer, "model_input_names", ("input_ids", "attention_mask")),
     )
+
+
+def eos_id_of(tokenizer: Any) -> Any:
+    eos_id = _stock_id(tokenizer, "eos_token", "eos_token_id")
+    return getattr(tokenizer, "eos_token_id", None) if eos_id is None else eos_id
+
+
+def _stock_id(tokenizer: Any, name: str, id_name: str) -> Any:
+    """A special token's id, or `None` where the tokenizer must be asked."""
+    if _is_stock(type(tokenizer)):  # type: ignore[arg-type]
+        own = tokenizer.__dict__
+        try:
+            token = own["_special_tokens_map"][name]
+            if token and id_name not in own and "convert_tokens_to_ids" not in own:
+                return own["_tokenizer"].token_to_id(str(token))
+        except KeyError:
+            pass
+    return None
 
 
 def _pad_id(tokenizer: Any) -> Any:
@@ -69,7 +84,7 @@ def _is_stock(cls: type) -> bool:
         all(home_of(found(name)) in _HOMES for name in _METHODS)
         and home_of(cls.__getattribute__) is None
         and home_of(getattr(found("pad_token_type_id"), "fget", None)) == BASE
-        and not any(hasattr(cls, name) for name in ("pad_token", "pad_token_id"))
+        and not any(hasattr(cls, name) for name in _SPECIAL)
         and not any(
             hasattr(found(name), "__get__") for name in ("padding_side", "model_input_names")
         )

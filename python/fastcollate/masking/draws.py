@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import threading
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ import numpy as np
 
 # The generator's key, and the batch's number, or `None` to let each row's tokens decide.
 Draws = tuple[int, int, int | None]
+
+_scratch = threading.local()
 
 
 @dataclass
@@ -53,8 +56,14 @@ def key_of(*parts: object) -> tuple[int, int]:
 
 def global_draw(framework: str) -> int:
     """One number from the generator that `transformers.set_seed` seeds."""
-    if framework == "pt":
+    if framework != "pt":
+        return int(np.random.random() * 2**53)
+    # Making a tensor and reading it back would take twice as long as the draw.
+    if not hasattr(_scratch, "tensor"):
         import torch
 
-        return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
-    return int(np.random.random() * 2**53)
+        _scratch.array = np.zeros((), np.int64)
+        with torch.inference_mode(False):
+            _scratch.tensor = torch.from_numpy(_scratch.array)
+    _scratch.tensor.random_()
+    return int(_scratch.array)

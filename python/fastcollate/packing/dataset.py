@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, TypeVar, cast
 
-from fastcollate.packing.plan import checked_capacity
+from fastcollate.options import bounded
 from fastcollate.packing.settings import STRATEGIES, Settings
 
 DatasetT = TypeVar("DatasetT")
@@ -57,7 +57,7 @@ def pack_dataset(
     """
     if strategy not in STRATEGIES:
         raise ValueError(f"strategy is {strategy!r}; choose one of {STRATEGIES}")
-    settings = Settings(checked_capacity("seq_length", seq_length), strategy, bool(position_ids))
+    settings = Settings(bounded("seq_length", seq_length, 1, bits=31), strategy, bool(position_ids))
     options = dict(map_kwargs or {})
     if unknown := [name for name in options if name not in _MAP_KWARGS]:
         raise ValueError(

@@ -9,7 +9,6 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fastcollate import _native
-from fastcollate.packing.plan import MAX_CAPACITY
 from fastcollate.packing.rows import Rows
 from fastcollate.packing.settings import Settings
 
@@ -68,7 +67,7 @@ class Packs:
             )
             size += table[name].nbytes * share
         # A list array counts its items in 32 bits.
-        most = MAX_CAPACITY // min(self._settings.seq_length, tokens)
+        most = (2**31 - 1) // min(self._settings.seq_length, tokens)
         return max(1, min(int(batch_bytes * len(self) / size), most))
 
     def _batch(self, first: int, end: int) -> pa.RecordBatch:

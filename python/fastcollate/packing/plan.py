@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -11,8 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fastcollate import _native
-
-MAX_CAPACITY = 2**31 - 1
+from fastcollate.options import bounded
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,16 +58,10 @@ def plan_packing(lengths: ArrayLike, capacity: int) -> PackingPlan:
         >>> [pack.tolist() for pack in plan_packing([5, 3, 4, 2], capacity=8)]
         [[0, 1], [2, 3]]
     """
-    capacity = checked_capacity("capacity", capacity)
+    capacity = bounded("capacity", capacity, 1, bits=31)
     indices, offsets, tokens = _native.plan_packs(_readable(lengths), capacity)
     packs = len(offsets) - 1
     return PackingPlan(indices, offsets, tokens / (packs * capacity) if packs else 1.0)
-
-
-def checked_capacity(name: str, capacity: object) -> int:
-    if not isinstance(capacity, numbers.Integral) or not 1 <= int(capacity) <= MAX_CAPACITY:
-        raise ValueError(f"{name} is {capacity!r}; give an integer from 1 to 2**31 - 1")
-    return int(capacity)
 
 
 def _readable(lengths: object) -> NDArray[np.int64] | Sequence[object]:
