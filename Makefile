@@ -51,7 +51,9 @@ fuzz:
 
 lint: .venv/torch/.installed
 	cargo fmt --check
+	cargo fmt --check --manifest-path fuzz/Cargo.toml
 	PYO3_PYTHON=$(CURDIR)/.venv/torch/bin/python cargo clippy --all-targets -- -D warnings
+	cargo clippy --manifest-path fuzz/Cargo.toml --target-dir target -- -D warnings
 	.venv/torch/bin/ruff check
 	.venv/torch/bin/ruff format --check
 	.venv/torch/bin/mypy
@@ -62,6 +64,7 @@ lint-workflows: .venv/actionlint/bin/actionlint
 
 format: .venv/torch/.installed
 	cargo fmt
+	cargo fmt --manifest-path fuzz/Cargo.toml
 	.venv/torch/bin/ruff check --fix-only
 	.venv/torch/bin/ruff format
 

@@ -3,6 +3,7 @@
 import pytest
 
 import fastcollate as fc
+from fastcollate import _native
 from reference import load
 
 ROWS = [{"input_ids": [7, 8]}, {"input_ids": [9]}]
@@ -44,6 +45,8 @@ def test_a_subclass_may_answer_in_its_own_way(tokenizer, override):
 
 
 def test_so_may_one_tokenizer(tokenizer):
+    tokenizer._convert_token_to_id_with_added_voc = lambda token: 41
+    assert pad_id(tokenizer) == 41
     tokenizer.convert_tokens_to_ids = lambda token: 42
     assert pad_id(tokenizer) == 42
     vars(tokenizer)["pad_token_id"] = 43
@@ -61,3 +64,22 @@ def test_a_subclass_may_compute_its_side_names_and_type_id(tokenizer):
     assert batch_with("padding_side", "left").input_ids[1].tolist() == [0, 7]
     assert batch_with("pad_token_type_id", 3).token_type_ids[1].tolist() == [1, 3]
     assert "attention_mask" not in batch_with("model_input_names", ["input_ids"])
+
+
+@pytest.mark.parametrize("level", [0, 1])
+def test_a_class_may_be_patched_after_its_first_batch(tokenizer, monkeypatch, level):
+    assert [pad_id(tokenizer) for _ in range(2)] == [0, 0]
+    cls = type(tokenizer).__mro__[level]
+    monkeypatch.setattr(cls, "pad_token_id", property(lambda self: 42), raising=False)
+    assert [pad_id(tokenizer) for _ in range(2)] == [42, 42]
+
+
+def test_this_python_gives_a_class_a_new_version_when_its_base_changes():
+    base = type("Base", (), {})
+    cls, seen = type("Own", (base,), {}), set()
+    for value in range(3):
+        base.value = value
+        assert _native.class_version(cls) not in seen
+        assert cls().value == value
+        seen.add(_native.class_version(cls))
+    assert len(seen - {0}) == 3

@@ -1,5 +1,6 @@
 """The shortcut for the usual batch gives what the general rules give, or leaves it to them."""
 
+import pathlib
 import types
 import warnings
 
@@ -124,6 +125,12 @@ def test_an_objective_starts_from_the_same_batch_either_way(framework, rows, sid
 def test_a_tokenizers_rows_take_the_shortcut(container, options):
     rows = [{"input_ids": container([7] * n), "label": n} for n in (1, 20)]
     assert takes_the_shortcut(fc.DataCollatorWithPadding(tokenizer(), **options), rows)
+
+
+def test_a_key_that_only_prints_as_label_is_kept():
+    key = pathlib.PurePath("label")
+    collator = fc.DataCollatorWithPadding(tokenizer(), return_tensors="np")
+    assert list(collator([{key: 1, "input_ids": [7]}])) == [key, "input_ids", "attention_mask"]
 
 
 def test_rows_may_have_their_keys_in_any_order_and_as_other_objects():

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
+from fastcollate._native import class_version
+
 BASE = "transformers.tokenization_utils_base"
 # With the homes of tokenizers that have a Rust backend, in transformers 4 and in 5.
 _HOMES = (
@@ -17,7 +19,7 @@ _HOMES = (
     "transformers.tokenization_utils_fast",
     "transformers.tokenization_utils_tokenizers",
 )
-_METHODS = ("__getattr__", "convert_tokens_to_ids", "_convert_token_to_id_with_added_voc")
+_CONVERT, _CONVERT_ONE = "convert_tokens_to_ids", "_convert_token_to_id_with_added_voc"
 _SPECIAL = ("pad_token", "pad_token_id", "eos_token", "eos_token_id")
 
 
@@ -45,11 +47,13 @@ def eos_id_of(tokenizer: Any) -> Any:
 
 def _stock_id(tokenizer: Any, name: str, id_name: str) -> Any:
     """A special token's id, or `None` where the tokenizer must be asked."""
-    if _is_stock(type(tokenizer)):  # type: ignore[arg-type]
+    cls: type = type(tokenizer)
+    if _is_stock(cls, class_version(cls)):
         own = tokenizer.__dict__
         try:
             token = own["_special_tokens_map"][name]
-            if token and id_name not in own and "convert_tokens_to_ids" not in own:
+            is_patched = id_name in own or _CONVERT in own or _CONVERT_ONE in own
+            if token and not is_patched:
                 return own["_tokenizer"].token_to_id(str(token))
         except KeyError:
             pass
@@ -76,12 +80,15 @@ def home_of(method: Any) -> str | None:
 
 
 @lru_cache(maxsize=64)
-def _is_stock(cls: type) -> bool:
+def _is_stock(cls: type, version: int) -> bool:
+    """`version` makes a class that was patched a new key. A class may have none, which is 0."""
+
     def found(name: str) -> Any:
         return getattr(cls, name, None)
 
     return (
-        all(home_of(found(name)) in _HOMES for name in _METHODS)
+        version != 0
+        and all(home_of(found(name)) in _HOMES for name in ("__getattr__", _CONVERT, _CONVERT_ONE))
         and home_of(cls.__getattribute__) is None
         and home_of(getattr(found("pad_token_type_id"), "fget", None)) == BASE
         and not any(hasattr(cls, name) for name in _SPECIAL)

@@ -3,6 +3,7 @@
 #[macro_use]
 mod first_use;
 
+mod class;
 mod collate;
 mod counter;
 mod error;
@@ -22,6 +23,7 @@ compile_error!("fastcollate reads lists in place, so it needs CPython and its fu
 mod _native {
     #[pymodule_export]
     use crate::{
+        class::class_version,
         collate::{
             choices::pad_choices,
             flatten::flatten,

@@ -10,7 +10,7 @@ use fastcollate_core::element::{DType, Element, Scalar};
 use fastcollate_core::error::{try_collect, try_vec};
 use fastcollate_core::layout::Piece;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyType};
+use pyo3::types::{PyDict, PyList, PyString, PyType};
 
 use super::options::{Layout, Task};
 use super::padding::{Padded, write_mask};
@@ -116,7 +116,7 @@ impl<'a, 'py> Usual<'a, 'py> {
         let length = container.length(&ids[0])?;
         // Row 0 shows nearly every batch that is not a usual one, before any work is done.
         let plan = |column: &Column<'_>| {
-            let cell = &column.cells()?[0];
+            let cell = &column.cells().filter(|_| column.key.is_instance_of::<PyString>())?[0];
             let pad = match column.name.as_str() {
                 name if name == main => container.number(&layout.pad_id)?,
                 ATTENTION => T::zeroed(),

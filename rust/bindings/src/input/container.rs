@@ -1,6 +1,7 @@
 //! Reads a column whose cells are all flat runs of integers, in one sort of container.
 //!
-//! Nothing here calls into Python or says what is wrong: any other cell gives `None`.
+//! No Python code runs while a cell's memory is in use. Nothing here says what is wrong: any other
+//! cell gives `None`.
 
 use fastcollate_core::convert::convert;
 use fastcollate_core::element::{DType, Element, Kind, Scalar};

@@ -63,7 +63,8 @@ impl<'py> Tensors<'py> {
     /// The memory and dtype of a contiguous CPU tensor of integers with `ndim` dimensions, 0 or 1,
     /// for use before any Python code runs.
     ///
-    /// Floats are left to `.numpy()`, since DLPack can't say that their negation is still to be done.
+    /// Floats are left to `.numpy()`, since DLPack can't say that their negation is still to be
+    /// done, as after `.conj().imag`. No public function gives such integers.
     #[inline]
     pub fn integers<'a>(self, cell: &'a Bound<'_, PyAny>, ndim: i32) -> Option<(&'a [u8], DType)> {
         if cell.get_type_ptr() != self.class.as_type_ptr() {
@@ -71,8 +72,9 @@ impl<'py> Tensors<'py> {
         }
         let mut found = MaybeUninit::uninit();
         // SAFETY: the object has the type that the API came from. On success the call has filled
-        // `found`, whose shape and any strides have `ndim` items. The tensor keeps them and its
-        // memory until Python code runs; the checks leave `length` aligned elements at `data`.
+        // `found`, whose shape and any strides have `ndim` items, and the checks leave `length`
+        // aligned elements at `data`. The tensor keeps them until it is given other memory, which
+        // this thread doesn't do, and which in another would be a race with torch's own reads too.
         unsafe {
             if (self.describe)(cell.as_ptr(), found.as_mut_ptr()) != 0 {
                 // Such as a sparse tensor. The general reader takes it, or words the error.

@@ -20,7 +20,8 @@ const BLOCK: usize = 16;
 #[inline(always)]
 unsafe fn with_items<R>(sequence: &Bound<'_, PyAny>, read: impl FnOnce(&[Item]) -> R) -> R {
     let object = sequence.as_ptr();
-    // With a GIL this locks nothing. Without one, every change to a list takes the same lock.
+    // With a GIL this locks nothing. Without one, it is the lock under which CPython itself walks
+    // a list's items, as `list.copy` does.
     with_critical_section(
         sequence,
         #[inline(always)]

@@ -256,7 +256,8 @@ fn tensor_values<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyUntyp
         return Ok(view);
     }
     let steps = ["detach", "cpu", "to_dense", "resolve_neg"];
-    let on_host = steps.iter().try_fold(tensor.clone(), |tensor, step| tensor.call_method0(step))?;
+    let on_host =
+        steps.iter().try_fold(tensor.clone(), |tensor, step| tensor.call_method0(step))?;
     match tensor_view(&on_host) {
         Some(view) => Ok(view),
         None => Ok(on_host.call_method0("float")?.call_method0("numpy")?.cast_into()?),
