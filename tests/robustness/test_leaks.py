@@ -22,8 +22,11 @@ def test_calls_leak_no_references_and_no_objects(rounds):
         # The cache of attributes holds the name of each recent lookup.
         (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         sample[:] = sys.getallocatedblocks(), *map(sys.getrefcount, calls.watched)
-    growth = zip(["blocks", *calls.watched], counts[1] - counts[0], strict=True)
-    leaks = [(what, count) for what, count in growth if abs(count) >= rounds]
+    blocks, *references = counts[1] - counts[0]
+    assert blocks < rounds, blocks
+    # A count that falls would free its object some day.
+    changes = zip(calls.watched, references, strict=True)
+    leaks = [(what, count) for what, count in changes if abs(count) >= rounds]
     assert not leaks, leaks
 
 
