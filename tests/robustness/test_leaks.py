@@ -15,15 +15,15 @@ from robustness.collators import make
 def test_calls_leak_no_references_and_no_objects(rounds):
     """A leak on any one path grows with every round. The interpreter's caches do not."""
     calls = Calls()
-    counts = np.zeros((2, 1 + len(calls.watched)), int)
+    counts = np.zeros((4, 1 + len(calls.watched)), int)
     for sample in counts:
         calls.run(rounds)
         gc.collect()
         # The cache of attributes holds the name of each recent lookup.
         (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         sample[:] = sys.getallocatedblocks(), *map(sys.getrefcount, calls.watched)
-    blocks, *references = counts[1] - counts[0]
-    assert blocks < rounds, blocks
+    blocks, references = np.diff(counts[:, 0]), counts[-1, 1:] - counts[-2, 1:]
+    assert blocks.min() < rounds, blocks
     # A count that falls would free its object some day.
     changes = zip(calls.watched, references, strict=True)
     leaks = [(what, count) for what, count in changes if abs(count) >= rounds]

@@ -30,6 +30,9 @@ def name_of(return_tensors: Any) -> str:
 @cache
 def wrapper(framework: str) -> Callable[[Any], Any]:
     """The function that makes the framework's tensor from an array, on the same memory."""
+    # Before any import: one that a fork interrupts leaves its lock held in the child.
+    if framework == "np":
+        return np.asarray
     module = _MODULES[framework]
     try:
         import_module(module)
@@ -40,8 +43,6 @@ def wrapper(framework: str) -> Callable[[Any], Any]:
             f"return_tensors={framework!r} needs {module}: run `pip install {module}`, "
             "or pass return_tensors='np'"
         ) from error
-    if framework == "np":
-        return np.asarray
     wrap: Callable[[Any], Any] = import_module(f"{__name__}.{module}").wrap
     return wrap
 
