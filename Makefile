@@ -103,13 +103,15 @@ build-%: .venv/%/.installed build
 	$(TOOLS)/uv pip install --quiet --compile-bytecode --python .venv/torch --target $(@D) httpx
 	touch $@
 
-# Without trl, which needs newer versions of the others.
+# Without trl, which needs newer versions of the others. The bounds are pinned first, since the
+# resolver would rather raise one than go back on a dependency that it has already chosen.
+OLDEST := $(addprefix --extra=,torch tensorflow jax trainer arrow datasets cache ray)
 .venv/oldest/.installed: pyproject.toml $(TOOLS)/uv
 	$(TOOLS)/uv venv --quiet --clear --python $(TOOLS)/python $(@D)
-	$(TOOLS)/uv pip install --quiet --compile-bytecode --python $(@D) -r pyproject.toml \
-		--resolution lowest-direct \
-		$(addprefix --extra=,torch tensorflow jax trainer arrow datasets cache ray)
-	$(TOOLS)/uv pip install --quiet --compile-bytecode --python $(@D) --group test
+	$(TOOLS)/uv pip compile --quiet --python $(@D) pyproject.toml $(OLDEST) --no-deps \
+		--resolution lowest --no-emit-package numpy --output-file $(@D)/bounds.txt
+	$(TOOLS)/uv pip install --quiet --compile-bytecode --python $(@D) -r pyproject.toml $(OLDEST) \
+		--constraints $(@D)/bounds.txt --group test
 	touch $@
 
 .venv/%/.installed: pyproject.toml $(TOOLS)/uv
