@@ -145,7 +145,7 @@ def transfer(choices):
     data, code = _native.shrink(laid_out(choices, array))
     found = _native.unshrink(data, code, array.dtype.char, array.shape)
     assert (found.dtype, found.shape, found.tolist()) == (array.dtype, array.shape, array.tolist())
-    damaged = choices.pick(data + b"x", data[1:] or b"x")
+    damaged = choices.pick(data + b"x", data[1:] if data else b"x")
     try:
         _native.unshrink(damaged, code, array.dtype.char, array.shape)
     except ValueError:
