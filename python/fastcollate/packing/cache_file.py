@@ -36,10 +36,15 @@ def write(
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"tmp-{uuid.uuid4().hex}")
     try:
-        with pa.OSFile(str(partial), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
+        with (
+            pa.OSFile(str(partial), "wb") as file,
+            pa.ipc.new_stream(file, schema) as writer,
+            # In pyarrow 21, `file.fileno()` fails.
+            partial.open("ab") as same_file,
+        ):
             for batch in batches:
                 size = pa.ipc.get_record_batch_size(batch)
-                _native.reserve_space(file.fileno(), file.tell(), size)
+                _native.reserve_space(same_file.fileno(), file.tell(), size)
                 writer.write_batch(batch)
                 # The next one is then built in the same memory, which is still in the CPU's cache.
                 del batch
