@@ -24,11 +24,11 @@ def draw(times, path):
     for line, title in enumerate(RACES):
         ours, theirs = times[title][OURS], times[title][THEIRS]
         bar = axes.barh(line, theirs / ours, height=0.65, color="#c8501e")
-        label = f"{theirs / ours:.0f}×   {ours * 1e6:,.0f} µs against {theirs * 1e6:,.0f}"
+        label = f"{theirs / ours:.0f}× ({ours * 1e6:,.0f} µs against {theirs * 1e6:,.0f})"
         axes.bar_label(bar, [label], padding=6, fontsize=9)
     axes.set_yticks(range(len(RACES)), RACES.values())
     axes.invert_yaxis()
-    axes.set_xlim(0, axes.get_xlim()[1] * 1.45)
+    axes.set_xlim(0, axes.get_xlim()[1] * 1.5)
     axes.set_xticks([])
     axes.tick_params(left=False)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
