@@ -1,7 +1,7 @@
 """Options past every limit, and memory that runs out at every step."""
 
+import ctypes
 import itertools
-from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -101,10 +101,12 @@ def test_memory_may_run_out_at_any_step(case):
     collate([row_for(name, [8, 9])])
     rows, refusals = [row_for(name, [800] * length)] * count, 0
     # What the heap has spare would let the batch through, whatever the cap.
-    hoard = []
-    with suppress(MemoryError), room_for(0):
-        while True:
-            hoard.append(np.empty(32 << 10, np.uint8))
+    # It is taken by `malloc`, since Python may run out of room for objects while much is left.
+    malloc = ctypes.CDLL(None).malloc
+    malloc.restype, malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
+    with room_for(0):
+        while malloc(32 << 10):
+            pass
     for room in itertools.count(256 << 10, 128 << 10):
         try:
             with room_for(room):
