@@ -52,6 +52,8 @@ def _server():
         "PYTHONPATH": os.pathsep.join(sys.path),
         "PYTHONMALLOC": "debug",
         "OPENBLAS_NUM_THREADS": "1",
+        # Another arena would have room that was mapped before the cap.
+        "MALLOC_ARENA_MAX": "1",
         "RUST_BACKTRACE": "0",
     }
     command = [sys.executable, "-X", "faulthandler", "-m", "robustness.capped"]
