@@ -57,6 +57,7 @@ lint: .venv/torch/.installed
 	.venv/torch/bin/ruff check
 	.venv/torch/bin/ruff format --check
 	.venv/torch/bin/mypy
+	PYTHONPATH=python .venv/torch/bin/lint-imports --no-cache
 
 lint-workflows: .venv/actionlint/bin/actionlint
 	$< -shellcheck $(<D)/shellcheck

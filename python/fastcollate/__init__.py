@@ -1,12 +1,12 @@
 """Fast, checked collators that turn tokenized rows into training batches."""
 
-from fastcollate import trl
+from fastcollate import former_names, trl
 from fastcollate._native import __version__ as __version__
 from fastcollate.arrow import zero_copy
-from fastcollate.batch import Batch
 from fastcollate.caching.cache import cached
 from fastcollate.caching.fingerprints import fingerprint
-from fastcollate.collators.base import DataCollatorMixin
+from fastcollate.collation.base import DataCollatorMixin
+from fastcollate.collation.packed import Packed
 from fastcollate.collators.default import DefaultDataCollator, default_data_collator
 from fastcollate.collators.flattening import DataCollatorWithFlattening
 from fastcollate.collators.language_modeling import DataCollatorForLanguageModeling
@@ -19,6 +19,8 @@ from fastcollate.collators.spans import DataCollatorForSpanCorruption
 from fastcollate.collators.speech import DataCollatorForSpeech
 from fastcollate.collators.token_classification import DataCollatorForTokenClassification
 from fastcollate.collators.whole_words import DataCollatorForWholeWordMask
+from fastcollate.errors import BatchWarning, RowError
+from fastcollate.frameworks.batch import Batch
 from fastcollate.gathering import gather
 from fastcollate.leaks.check import PackingReport, check_packing
 from fastcollate.loader.loader import Loader
@@ -28,6 +30,7 @@ from fastcollate.trainer import attach
 
 __all__ = [
     "Batch",
+    "BatchWarning",
     "DataCollatorForCompletionOnlyLM",
     "DataCollatorForLanguageModeling",
     "DataCollatorForMultipleChoice",
@@ -42,8 +45,10 @@ __all__ = [
     "DataCollatorWithPadding",
     "DefaultDataCollator",
     "Loader",
+    "Packed",
     "PackingPlan",
     "PackingReport",
+    "RowError",
     "attach",
     "cached",
     "check_packing",
@@ -57,3 +62,5 @@ __all__ = [
     "trl",
     "zero_copy",
 ]
+
+former_names.register()

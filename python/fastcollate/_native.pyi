@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastcollate.batch import Batch
+from fastcollate.collation.draws import Draws
+from fastcollate.collation.masking import Masking
+from fastcollate.collation.pad_options import PadOptions, Task, Width
+from fastcollate.collation.vocabulary import Vocabulary
 from fastcollate.collators.flattening import DataCollatorWithFlattening
-from fastcollate.collators.layout import Layout, Task, Width
 from fastcollate.collators.spans import Spans
-from fastcollate.masking.draws import Draws
-from fastcollate.masking.tokens import Masking
-from fastcollate.masking.vocabulary import Vocabulary
+from fastcollate.frameworks.batch import Batch
 
 __version__: str
 READS_INTEGERS_DIRECTLY: bool
@@ -51,7 +51,7 @@ def stack(
 ) -> dict[str, Any]: ...
 def pad_columns(
     rows: Any,
-    layout: Layout,
+    layout: PadOptions,
     framework: str,
     task: Task,
     label_pad: int | None = None,
@@ -59,12 +59,12 @@ def pad_columns(
 ) -> Padded: ...
 def pad_usual(
     rows: list[Any],
-    layout: Layout,
+    layout: PadOptions,
     framework: str,
     wrap: Callable[[Any], Any],
     batch_type: type[Batch],
 ) -> Batch | None: ...
-def pad_choices(rows: Any, layout: Layout, framework: str) -> Padded: ...
+def pad_choices(rows: Any, layout: PadOptions, framework: str) -> Padded: ...
 def flatten(
     rows: Any,
     options: DataCollatorWithFlattening,

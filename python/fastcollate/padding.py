@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from fastcollate import _native, frameworks
-from fastcollate.batch import Batch
-from fastcollate.collators import own_pad
-from fastcollate.collators.layout import Layout, PadValues, Warn, is_left, layout_of
-from fastcollate.collators.padder import pad_rows
+from fastcollate.collation import own_pad
+from fastcollate.collation.pad_options import PadOptions, PadValues, Warn, is_left, pad_options_of
+from fastcollate.collation.padder import pad_rows
+from fastcollate.frameworks.batch import Batch
 from fastcollate.options import count
 
 
@@ -65,7 +65,7 @@ def pad_batch(
         if verbose:
             warnings.warn(message, stacklevel=2)
 
-    layout = layout_of(
+    layout = pad_options_of(
         tokenizer,
         warn,
         padding,
@@ -99,7 +99,12 @@ def pad_batch(
 
 
 def _pad_for(
-    framework: str, tokenizer: Any, rows: Any, layout: Layout, warn: Warn, options: dict[str, Any]
+    framework: str,
+    tokenizer: Any,
+    rows: Any,
+    layout: PadOptions,
+    warn: Warn,
+    options: dict[str, Any],
 ) -> Batch:
     if options and own_pad.is_overridden(tokenizer):
         padded = own_pad.pad_rows(tokenizer, rows, layout, framework, "any", **options)
@@ -108,7 +113,9 @@ def _pad_for(
     return frameworks.deliver(padded.columns, framework)
 
 
-def pad_as_given(tokenizer: Any, rows: Any, layout: Layout, warn: Warn, **options: Any) -> Batch:
+def pad_as_given(
+    tokenizer: Any, rows: Any, layout: PadOptions, warn: Warn, **options: Any
+) -> Batch:
     """Pads into the kind of container that the rows' ids came in."""
     # The rows of `zero_copy` show their container only once they are made.
     rows = list(rows) if isinstance(rows, list) else rows

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastcollate import _native
-from fastcollate.collators.base import Collator
+from fastcollate.collation.base import Collator
+from fastcollate.collation.needs import Needs
 from fastcollate.options import count
 
 __all__ = ["DataCollatorForLanguageModeling", "DataCollatorForPreference", "DataCollatorForReward"]
@@ -39,6 +40,15 @@ class DataCollatorForLanguageModeling(Collator):
     pad_to_multiple_of: int | None = None
     return_tensors: str = "pt"
 
+    def _needs(self) -> Needs:
+        width = (True, None, None, _multiple(self.pad_to_multiple_of))
+        return Needs(
+            "packed" if self.padding_free else "padded",
+            reads=("seq_lengths",),
+            width=width,
+            objective="causal",
+        )
+
     def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
         flags = bool(self.padding_free), bool(self.return_position_ids)
         multiple = _multiple(self.pad_to_multiple_of)
@@ -62,6 +72,9 @@ class DataCollatorForPreference(Collator):
     truncation_mode: str = "keep_start"
     pad_to_multiple_of: int | None = None
     return_tensors: str = "pt"
+
+    def _needs(self) -> Needs:
+        return Needs("padded", width=(True, None, None, _multiple(self.pad_to_multiple_of)))
 
     def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
         cut = None
@@ -90,6 +103,9 @@ class DataCollatorForReward(Collator):
     pad_token_id: int
     pad_to_multiple_of: int | None = None
     return_tensors: str = "pt"
+
+    def _needs(self) -> Needs:
+        return Needs("padded", width=(True, None, None, _multiple(self.pad_to_multiple_of)))
 
     def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
         multiple = _multiple(self.pad_to_multiple_of)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import fastcollate as fc
-from fastcollate.masking.draws import global_draw
+from fastcollate.collation.draws import global_draw
 from reference import needs_torch, values
 from tiny import TOKENIZER
 

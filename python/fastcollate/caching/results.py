@@ -10,10 +10,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from fastcollate.arrow.source import fetches_in_its_own_way, is_dataset
 from fastcollate.caching import files
 from fastcollate.caching.rows import CachedRows
 from fastcollate.caching.tabulating import tabulate
+from fastcollate.sources.arrow import fetches_in_its_own_way, is_dataset
 
 _ROWS_AT_ONCE = 10_000
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastcollate.arrow.source import ArrowSource
 from fastcollate.caching import decoding, files
+from fastcollate.sources.arrow import ArrowSource
 
 _ROWS_AT_ONCE = 256
 

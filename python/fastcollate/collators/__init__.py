@@ -1,1 +1,1 @@
-"""One collator to a file. Each describes its batch, and the extension does the work."""
+"""The public collators, one to a file. Each is a preset of `fastcollate.collation`."""

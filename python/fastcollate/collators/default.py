@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from fastcollate import _native, frameworks
-from fastcollate.batch import Batch
-from fastcollate.collators.base import Collator
-from fastcollate.collators.layout import field_names
+from fastcollate.collation.base import Collator
+from fastcollate.collation.needs import Needs
+from fastcollate.collation.pad_options import field_names
+from fastcollate.frameworks.batch import Batch
 
 
 def default_data_collator(
@@ -43,6 +44,9 @@ class DefaultDataCollator(Collator):
     _: KW_ONLY
     keep_strings: bool = False
     columns: Sequence[str] | None = None
+
+    def _needs(self) -> Needs:
+        return Needs("stacked", fields=self.columns)
 
     def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
         return _stack(rows, self.columns, framework, self.keep_strings)

@@ -7,9 +7,10 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from fastcollate import _native
-from fastcollate.collators.causal import PROMPT_MASKS, prompt_notice
+from fastcollate.collation.causal import PROMPT_MASKS, prompt_notice
+from fastcollate.collation.needs import Needs
+from fastcollate.collation.pad_options import field_names
 from fastcollate.collators.default import DefaultDataCollator
-from fastcollate.collators.layout import field_names
 from fastcollate.options import count
 
 
@@ -60,6 +61,16 @@ class DataCollatorWithFlattening(DefaultDataCollator):
         other = copy.copy(self)
         other.separator_id = separator_id
         return super(DataCollatorWithFlattening, other).__call__(features, return_tensors)
+
+    def _needs(self) -> Needs:
+        capacity = None if self.capacity is None else count("capacity", self.capacity)
+        return Needs(
+            "packed",
+            fields=self.columns,
+            width=(True, capacity, None, 1),
+            reads_packs=True,
+            objective="causal",
+        )
 
     def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
         if self.block_mask not in (None, "causal", "bidirectional"):

@@ -6,16 +6,17 @@ import inspect
 import warnings
 from collections.abc import Sequence
 from contextvars import ContextVar
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from fastcollate import _native, frameworks
-from fastcollate.collators import causal
-from fastcollate.collators.layout import Layout, PadValues, Task
-from fastcollate.collators.objective import RandomCollator, widen
-from fastcollate.masking.tokens import Masking, masking_of, replacement
+from fastcollate.collation import causal
+from fastcollate.collation.masking import Masking, masking_of, replacement
+from fastcollate.collation.needs import Needs
+from fastcollate.collation.objective import RandomCollator, widen
+from fastcollate.collation.pad_options import PadOptions, PadValues, Task
 
 # The batch that an override of `*_mask_tokens` is working on. Its call to `super()` has no argument
 # for the padding or the words.
@@ -70,8 +71,11 @@ class DataCollatorForLanguageModeling(RandomCollator):
             raise ValueError("keep_labels and loss_mask are for causal training; pass mlm=False")
         return masking_of(self, words)
 
-    def _layout(self) -> Layout:
+    def _layout(self) -> PadOptions:
         return self._layout_with(self.pad_values, self.loss_mask)
+
+    def _needs(self) -> Needs:
+        return replace(super()._needs(), objective="masked" if self.mlm else "causal")
 
     def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
         task: Task = "objective_on_labels" if self.keep_labels else "objective"

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from fastcollate import _native
-from fastcollate.collators import own_pad
-from fastcollate.collators.base import move_last
-from fastcollate.collators.layout import Layout, PadValues
-from fastcollate.collators.padder import PaddingCollator, warn_of_ambiguous
+from fastcollate.collation import own_pad
+from fastcollate.collation.base import move_last
+from fastcollate.collation.needs import Needs
+from fastcollate.collation.pad_options import PadOptions, PadValues
+from fastcollate.collation.padder import PaddingCollator, warn_of_ambiguous
 
 
 @dataclass
@@ -33,6 +34,9 @@ class DataCollatorForMultipleChoice(PaddingCollator):
     pad_values: PadValues | None = None
     columns: Sequence[str] | None = None
 
+    def _needs(self) -> Needs:
+        return replace(super()._needs(), has_choices=True)
+
     def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
         layout = self._layout()
         if own_pad.is_overridden(self.tokenizer):
@@ -44,7 +48,7 @@ class DataCollatorForMultipleChoice(PaddingCollator):
         move_last(columns, "label" if "label" in columns else "labels", "labels")
         return columns
 
-    def _pad_own_way(self, rows: Any, layout: Layout, framework: str) -> dict[str, Any]:
+    def _pad_own_way(self, rows: Any, layout: PadOptions, framework: str) -> dict[str, Any]:
         given = _native.columns(rows, layout.fields, layout.main)
         nested = {
             name: cells

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from fastcollate import _native, frameworks
-from fastcollate.batch import Batch
-from fastcollate.collators import own_pad, sequences
-from fastcollate.collators.base import move_last
-from fastcollate.collators.layout import PadValues
-from fastcollate.collators.padder import PaddingCollator
+from fastcollate.collation import groups, own_pad
+from fastcollate.collation.base import move_last
+from fastcollate.collation.needs import Needs
+from fastcollate.collation.pad_options import PadValues
+from fastcollate.collation.padder import PaddingCollator
+from fastcollate.frameworks.batch import Batch
 from fastcollate.padding import pad_as_given
 
 
@@ -48,8 +49,8 @@ class DataCollatorWithPadding(PaddingCollator):
             return super()._call_for(return_tensors, features)
         rows = list(features) if hasattr(features, "__next__") else features
         layout = self._layout()
-        if sequences.has_groups(rows, layout):
-            return sequences.as_lists(self._columns(rows, "np"))
+        if groups.has_groups(rows, layout):
+            return groups.as_lists(self._columns(rows, "np"))
         return _name_labels(pad_as_given(self.tokenizer, rows, layout, self._warn_once))
 
     def _finished_batch(self, rows: Any, framework: str) -> Batch:
@@ -62,9 +63,12 @@ class DataCollatorWithPadding(PaddingCollator):
                 return batch
         return super()._finished_batch(rows, framework)
 
+    def _needs(self) -> Needs:
+        return replace(super()._needs(), has_groups=True)
+
     def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
         layout, warn = self._layout(), self._warn_once
-        return _name_labels(sequences.pad_sequences(self.tokenizer, rows, layout, framework, warn))
+        return _name_labels(groups.pad_sequences(self.tokenizer, rows, layout, framework, warn))
 
 
 def _name_labels(columns: dict[str, Any]) -> dict[str, Any]:

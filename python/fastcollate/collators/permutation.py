@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from fastcollate import _native, frameworks
-from fastcollate.collators.objective import RandomCollator, long_of
-from fastcollate.masking.tokens import mask_id
+from fastcollate.collation.masking import mask_id
+from fastcollate.collation.needs import Needs
+from fastcollate.collation.objective import RandomCollator, long_of
 from fastcollate.options import count, probability
 
 _COLUMNS = ("input_ids", "perm_mask", "target_mapping", "labels")
@@ -33,6 +34,9 @@ class DataCollatorForPermutationLanguageModeling(RandomCollator):
     pad_to_multiple_of: int | None = None
     pad_to_buckets: Sequence[int] | None = None
     columns: Sequence[str] | None = None
+
+    def _needs(self) -> Needs:
+        return replace(super()._needs(), objective="masked")
 
     def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
         layout = self._layout_with()

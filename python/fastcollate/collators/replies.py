@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from fastcollate import _native
+from fastcollate.collation.needs import Needs
+from fastcollate.collation.objective import ObjectiveCollator, trimmed, widen
+from fastcollate.collation.pad_options import PadValues
+from fastcollate.collation.spelling import Speller, marker_of_ids
+from fastcollate.collation.traits import eos_id_of
 from fastcollate.collators.flattening import DataCollatorWithFlattening
-from fastcollate.collators.layout import PadValues
-from fastcollate.collators.objective import ObjectiveCollator, trimmed, widen
-from fastcollate.collators.traits import eos_id_of
-from fastcollate.masking.spelling import Speller, marker_of_ids
 
 _SHOWN_CHARACTERS = 1000
 
@@ -62,6 +63,11 @@ class DataCollatorForCompletionOnlyLM(ObjectiveCollator):
             "speller", tokenizer, lambda: Speller(tokenizer), Speller.is_outdated
         )
         return self._cached(name, (speller, template), lambda: speller.marker(name, template))
+
+    def _needs(self) -> Needs:
+        return replace(
+            super()._needs(), layout="packed" if self.padding_free else "padded", objective="causal"
+        )
 
     def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
         layout = self._layout_with(self.pad_values)

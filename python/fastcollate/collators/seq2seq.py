@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from fastcollate import _native, frameworks
-from fastcollate.batch import Batch
-from fastcollate.collators.layout import PadValues
-from fastcollate.collators.padder import PaddingCollator
+from fastcollate.collation.needs import Needs
+from fastcollate.collation.pad_options import PadValues
+from fastcollate.collation.padder import PaddingCollator
+from fastcollate.frameworks.batch import Batch
 
 
 @dataclass
@@ -44,6 +45,9 @@ class DataCollatorForSeq2Seq(PaddingCollator):
             (name, column if name == "labels" or type(column) is list else column.tolist())
             for name, column in self.numpy_call(features).items()
         )
+
+    def _needs(self) -> Needs:
+        return replace(super()._needs(), targets=("labels", "label"))
 
     def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
         decodes = hasattr(self.model, "prepare_decoder_input_ids_from_labels")

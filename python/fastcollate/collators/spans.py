@@ -5,16 +5,17 @@ from __future__ import annotations
 import itertools
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastcollate import _native
-from fastcollate.collators.layout import layout_of, width_of
-from fastcollate.collators.objective import RandomCollator, trimmed, widen
-from fastcollate.collators.traits import eos_id_of
+from fastcollate.collation.needs import Needs
+from fastcollate.collation.objective import RandomCollator, trimmed, widen
+from fastcollate.collation.pad_options import pad_options_of, width_of
+from fastcollate.collation.traits import eos_id_of
 from fastcollate.options import count
 
 
@@ -98,8 +99,11 @@ class DataCollatorForSpanCorruption(RandomCollator):
             )
         return known
 
+    def _needs(self) -> Needs:
+        return replace(super()._needs(), shortens=True, objective="masked")
+
     def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
-        layout = layout_of(self.tokenizer, self._warn_once, fields=self.columns)
+        layout = pad_options_of(self.tokenizer, self._warn_once, fields=self.columns)
         density, mean_span = self._noise()
         width = width_of(self.pad_to_multiple_of, self.pad_to_buckets)
         padded = self._padded_rows(

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from fastcollate import _native
-from fastcollate.collators import audio
-from fastcollate.collators.base import move_last
-from fastcollate.collators.layout import Layout, PadValues
-from fastcollate.collators.padder import PaddingCollator
-from fastcollate.collators.parts import Parts, depth
+from fastcollate.collation import audio
+from fastcollate.collation.base import move_last
+from fastcollate.collation.needs import Needs
+from fastcollate.collation.pad_options import PadOptions, PadValues, width_of
+from fastcollate.collation.padder import PaddingCollator
+from fastcollate.collation.parts import Parts, depth
 from fastcollate.options import count
 
 _WHISPER_START = "<|startoftranscript|>"
@@ -50,6 +51,13 @@ class DataCollatorForSpeech(PaddingCollator):
     pad_values: PadValues | None = None
     columns: Sequence[str] | None = None
 
+    def _needs(self) -> Needs:
+        return Needs(
+            "padded",
+            fields=self.columns,
+            width=width_of(self.pad_to_multiple_of, self.pad_to_buckets),
+        )
+
     def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
         extractor = getattr(self.processor, "feature_extractor", self.processor)
         layout = self._audio_layout(extractor)
@@ -72,7 +80,7 @@ class DataCollatorForSpeech(PaddingCollator):
         move_last(columns, labels, "labels")
         return columns
 
-    def _audio_layout(self, extractor: Any) -> Layout:
+    def _audio_layout(self, extractor: Any) -> PadOptions:
         if not hasattr(extractor, "padding_value"):
             raise ValueError(
                 f"a {type(extractor).__name__} has no padding_value; pass a speech processor or "

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from fastcollate.collators.base import move_last
-from fastcollate.collators.layout import PadValues
-from fastcollate.collators.padder import PaddingCollator
+from fastcollate.collation.base import move_last
+from fastcollate.collation.pad_options import PadValues
+from fastcollate.collation.padder import PaddingCollator
 
 
 @dataclass

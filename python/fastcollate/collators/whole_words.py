@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from fastcollate import _native, frameworks
+from fastcollate.collation.masking import masking_of
+from fastcollate.collation.needs import Needs
+from fastcollate.collation.objective import RandomCollator, widen
 from fastcollate.collators.language_modeling import DataCollatorForLanguageModeling
-from fastcollate.collators.objective import RandomCollator, widen
-from fastcollate.masking.tokens import masking_of
 
 
 @dataclass
@@ -44,6 +45,9 @@ class DataCollatorForWholeWordMask(RandomCollator):
         self.mlm = self.whole_word_mask = True
         masking_of(self, "budget")
         self._vocabulary(with_words=True)
+
+    def _needs(self) -> Needs:
+        return replace(super()._needs(), reads=("chinese_ref",), objective="masked")
 
     def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
         layout = self._layout_with({"chinese_ref": -1})

@@ -1,71 +1,8 @@
-"""The last step of every collator: handing NumPy arrays to a framework, without a copy."""
+"""The batch, and how it reaches torch, TensorFlow, JAX and other processes."""
 
-from __future__ import annotations
-
-import sys
-from collections.abc import Callable
-from functools import cache
-from importlib import import_module
-from typing import Any
-
-import numpy as np
-
-from fastcollate.batch import Batch
-from fastcollate.frameworks import trees
-
-# For each value of `return_tensors`: the module that it needs, which is also the name to install.
-_MODULES = {"pt": "torch", "np": "numpy", "tf": "tensorflow", "jax": "jax"}
-
-
-def name_of(return_tensors: Any) -> str:
-    """`return_tensors` as a plain string. It may be a member of transformers' `TensorType`."""
-    name = getattr(return_tensors, "value", return_tensors)
-    if not isinstance(name, str) or name not in _MODULES:
-        raise ValueError(
-            f"return_tensors must be 'pt', 'np', 'tf' or 'jax', not {return_tensors!r}"
-        )
-    return name
-
-
-@cache
-def wrapper(framework: str) -> Callable[[Any], Any]:
-    """The function that makes the framework's tensor from an array, on the same memory."""
-    # Before any import: one that a fork interrupts leaves its lock held in the child.
-    if framework == "np":
-        return np.asarray
-    module = _MODULES[framework]
-    try:
-        import_module(module)
-    except ModuleNotFoundError as error:
-        if error.name != module:
-            raise
-        raise ImportError(
-            f"return_tensors={framework!r} needs {module}: run `pip install {module}`, "
-            "or pass return_tensors='np'"
-        ) from error
-    wrap: Callable[[Any], Any] = import_module(f"{__name__}.{module}").wrap
-    return wrap
-
-
-_modules_seen = 0
-
-
-def introduce() -> None:
-    """Makes `Batch` known to the frameworks imported so far.
-
-    A NumPy batch goes into `jax.jit` or Keras too, so this can't wait for `return_tensors`.
-    """
-    global _modules_seen
-    if len(sys.modules) != _modules_seen:
-        trees.register()
-        _modules_seen = len(sys.modules)
-
-
-def deliver(columns: dict[str, Any], framework: str) -> Batch:
-    """A batch with the arrays of `columns` as tensors, and all else as it is."""
-    wrap = wrapper(framework)
-    introduce()
-    for name, column in columns.items():
-        if type(column) is np.ndarray:
-            columns[name] = wrap(column)
-    return Batch(columns)
+# Importing `workers` registers how a batch travels between processes.
+from fastcollate.frameworks import workers as workers
+from fastcollate.frameworks.handover import deliver as deliver
+from fastcollate.frameworks.handover import introduce as introduce
+from fastcollate.frameworks.handover import name_of as name_of
+from fastcollate.frameworks.handover import wrapper as wrapper

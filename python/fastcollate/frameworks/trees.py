@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from fastcollate.batch import Batch
+from fastcollate.frameworks.batch import Batch
 
 
 def _flatten(batch: Batch) -> tuple[list[Any], tuple[str, ...]]:
@@ -33,7 +33,8 @@ def _torch() -> None:
             list(batch),
         ),
     )
-    torch.serialization.add_safe_globals([Batch])
+    # With the name that older files have for it.
+    torch.serialization.add_safe_globals([Batch, (Batch, "fastcollate.batch.Batch")])
 
 
 def _jax() -> None:

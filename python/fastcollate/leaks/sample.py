@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastcollate import _native
-from fastcollate.arrow.source import is_dataset
 from fastcollate.collators.flattening import DataCollatorWithFlattening
+from fastcollate.sources.arrow import is_dataset
 
 _BOUNDARY_COLUMNS = ("input_ids", "attention_mask", "seq_lengths", "position_ids")
 # How many of a trainer's rows are searched for packs, and how many are run.

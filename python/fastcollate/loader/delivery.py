@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from fastcollate.arrow.rows import name_dataset_row
-from fastcollate.collators.objective import RandomCollator
+from fastcollate.collation.draws import BatchSeed
+from fastcollate.collation.objective import RandomCollator
+from fastcollate.errors import RowError, name_dataset_row
 from fastcollate.loader.progress import Position, Step
 from fastcollate.loader.sampler import BatchSampler
 from fastcollate.loader.settings import Settings
 from fastcollate.loader.stream_sampler import StreamSampler
 from fastcollate.loader.widths import check_batch
-from fastcollate.masking.draws import Turn
 
 if TYPE_CHECKING:
     from fastcollate.loader.device import Mover
@@ -32,7 +32,7 @@ class Delivery:
         """One pass. `collate` is the collator, or a call of it for another framework."""
         sampler = self.sampler
         position = sampler._begin()
-        # Our collators take the epoch from the `Turn`, and may be in use elsewhere too.
+        # Our collators take the epoch from the `BatchSeed`, and may be in use elsewhere too.
         own_hook = getattr(type(self.collator), "set_epoch", None) is not RandomCollator.set_epoch
         if position.start == 0 and own_hook:
             sampler._announce(position.epoch)
@@ -64,8 +64,8 @@ class Delivery:
     def _batch(self, collate: Collate, step: Step) -> Any:
         rows, settings = self.sampler._take(step), self.settings
         try:
-            batch = Turn(settings.seed, step.epoch, step.batch).collate(collate, rows)
-        except ValueError as error:
+            batch = BatchSeed(settings.seed, step.epoch, step.batch).collate(collate, rows)
+        except RowError as error:
             name_dataset_row(error, step.rows)
             raise
         if settings.max_tokens is not None or settings.pack is not None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastcollate.batch import Batch
+from fastcollate.frameworks.batch import Batch
 
 
 class Mover:

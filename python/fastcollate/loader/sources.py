@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fastcollate.arrow.source import ArrowSource, arrow_source, is_dataset
 from fastcollate.loader.grouping import Numbers
+from fastcollate.sources.arrow import ArrowSource, arrow_source, is_dataset
 
 _ROWS_AT_ONCE = 1024
 

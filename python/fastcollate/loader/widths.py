@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from fastcollate.collation.pad_options import Width, pad_options_of, width_of
 from fastcollate.collators.default import default_data_collator
-from fastcollate.collators.layout import Width, layout_of, width_of
 from fastcollate.loader.grouping import Numbers
 from fastcollate.loader.settings import Settings
 from fastcollate.loader.sources import Source
@@ -105,7 +105,7 @@ def _rule(collator: Any) -> tuple[Width, int | None]:
     multiple = getattr(collator, "pad_to_multiple_of", None)
     buckets = getattr(collator, "pad_to_buckets", None)
     if hasattr(collator, "padding") and hasattr(collator, "tokenizer"):
-        layout = layout_of(
+        layout = pad_options_of(
             collator.tokenizer,
             lambda _topic, _message: None,
             collator.padding,

@@ -12,12 +12,12 @@ from itertools import count, islice
 from types import SimpleNamespace
 from typing import Any
 
-from fastcollate.arrow.source import is_arrow
 from fastcollate.loader.grouping import Groups, group
 from fastcollate.loader.identity import identify
 from fastcollate.loader.settings import Settings
 from fastcollate.loader.sources import Source
 from fastcollate.loader.widths import main_column, sizes_of
+from fastcollate.sources.arrow import is_arrow
 
 
 def _is_iterable_dataset(data: Any, module: str) -> bool:

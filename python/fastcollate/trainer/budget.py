@@ -10,10 +10,10 @@ from typing import Any
 
 from fastcollate import trl
 from fastcollate.arrow import zero_copy
-from fastcollate.arrow.source import is_dataset
 from fastcollate.leaks.check import check_packing
 from fastcollate.loader.loader import Loader
 from fastcollate.options import bounded
+from fastcollate.sources.arrow import is_dataset
 from fastcollate.trainer.columns import keeping
 
 _ROWS_CHECKED = 4

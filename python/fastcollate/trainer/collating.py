@@ -9,11 +9,11 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from fastcollate.collators.objective import RandomCollator
-from fastcollate.masking.draws import Draws, Turn
+from fastcollate.collation.draws import BatchSeed, Draws
+from fastcollate.collation.objective import RandomCollator
 
 
-class _Evaluation(Turn):
+class _Evaluation(BatchSeed):
     def draw(self, seed: int | None, per_example: bool) -> Draws:
         return super().draw(seed or 0, per_example=True)
 
@@ -34,7 +34,7 @@ class Collating:
     def __call__(self, rows: Any) -> Any:
         return self._collate(rows, _Evaluation(seed=0, epoch=0, batch=0))
 
-    def _collate(self, rows: Any, turn: Turn) -> Any:
+    def _collate(self, rows: Any, turn: BatchSeed) -> Any:
         batch = turn.collate(self.collator, rows)
         for name in self._hidden:
             batch.pop(name, None)
@@ -72,7 +72,7 @@ class Training(Collating):
         # Workers take batches in turn.
         worker = get_worker_info()
         number = first + (worker.id + self._made * worker.num_workers if worker else self._made)
-        batch = self._collate(rows, Turn(self._seed, epoch, number * self._ranks + self._rank))
+        batch = self._collate(rows, BatchSeed(self._seed, epoch, number * self._ranks + self._rank))
         self._made += 1
         if passes and worker is None and (state := self._own_state()) is not None:
             self._states[number + 1] = state

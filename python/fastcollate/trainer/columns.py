@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from fastcollate import trl
-from fastcollate.collators.causal import PROMPT_MASKS, prompt_notice
+from fastcollate.collation.causal import PROMPT_MASKS, prompt_notice
 from fastcollate.collators.flattening import DataCollatorWithFlattening
 from fastcollate.collators.language_modeling import DataCollatorForLanguageModeling
 from fastcollate.collators.whole_words import DataCollatorForWholeWordMask

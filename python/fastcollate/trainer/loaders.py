@@ -12,7 +12,7 @@ from accelerate.data_loader import prepare_data_loader
 from torch.utils.data import DataLoader
 from transformers.trainer_utils import seed_worker
 
-from fastcollate.arrow.source import is_dataset
+from fastcollate.sources.arrow import is_dataset
 from fastcollate.trainer.budget import Budget, ranks_share_batches, seed_of
 from fastcollate.trainer.collating import Collating, Training
 from fastcollate.trainer.columns import keeping

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from fastcollate import trl
-from fastcollate.collators.base import Collator
+from fastcollate.collation.base import Collator
 from fastcollate.collators.default import DefaultDataCollator, default_data_collator
 from fastcollate.collators.flattening import DataCollatorWithFlattening
 from fastcollate.collators.language_modeling import DataCollatorForLanguageModeling

@@ -35,8 +35,21 @@ impl From<Failure> for PyErr {
             Failure::Python(error) => error,
             Failure::Core(error) => match *error {
                 Error::OutOfMemory(_) => PyMemoryError::new_err(error.to_string()),
+                Error::Cell { row, column, problem } => row_error(problem, Some(row), Some(column)),
+                Error::Column { column, problem } => row_error(problem, None, Some(column)),
+                Error::Row { row, problem } => row_error(problem, Some(row), None),
                 _ => PyValueError::new_err(error.to_string()),
             },
         }
     }
+}
+
+/// Python's `RowError`, or whatever went wrong in making it.
+#[cold]
+fn row_error(problem: String, row: Option<usize>, column: Option<String>) -> PyErr {
+    Python::attach(|py| {
+        let class = py.import("fastcollate.errors")?.getattr("RowError")?;
+        class.call1((problem, row, column)).map(PyErr::from_value)
+    })
+    .unwrap_or_else(|error| error)
 }

@@ -8,15 +8,10 @@ pub enum Error {
     Cell { row: usize, column: String, problem: String },
     #[error("column '{column}': {problem}")]
     Column { column: String, problem: String },
+    #[error("row {row}: {problem}")]
+    Row { row: usize, problem: String },
     #[error("{0}")]
     Batch(String),
-    #[error("row {row}: the length {length} is negative; give each row's number of tokens")]
-    NegativeLength { row: usize, length: i64 },
-    #[error(
-        "row {row}: the length {length} is above the capacity {capacity}; \
-         cut or split the row, or raise the capacity"
-    )]
-    TooLong { row: usize, length: i64, capacity: u32 },
     #[error(
         "{rows} rows or pieces of rows are more than one plan holds (2^32 - 1); pack in shards"
     )]

@@ -49,14 +49,14 @@ impl<'py> Table<'py> {
         Ok(table)
     }
 
-    /// `fastcollate.arrow.in_place` says which rows of which table to read, if the batch is Arrow.
+    /// `in_place` in Python says which rows of which table to read, if the batch is Arrow.
     fn of_arrow(batch: &Bound<'py, PyAny>) -> Result<Option<Self>> {
         /// Each column's key, with its position among the numbers or else its cells.
         type Keys<'py> = Vec<(Bound<'py, PyAny>, Bound<'py, PyAny>)>;
         type Parts<'py> = (Bound<'py, ArrowNumbers>, PyReadonlyArray1<'py, i64>, Keys<'py>);
         let py = batch.py();
         let in_place =
-            py.import(intern!(py, "fastcollate.arrow"))?.getattr(intern!(py, "in_place"))?;
+            py.import(intern!(py, "fastcollate.sources.arrow"))?.getattr(intern!(py, "in_place"))?;
         let Some((numbers, rows, keys)) = in_place.call1((batch,))?.extract::<Option<Parts>>()?
         else {
             return Ok(None);
@@ -205,7 +205,7 @@ fn as_dict<'py>(
 ) -> Result<(Bound<'py, PyDict>, bool)> {
     let py = row.py();
     let dict = PyDict::new(py);
-    let refuse = |problem: String| Err(Error::Batch(format!("row {at}: {problem}")).into());
+    let refuse = |problem: String| Err(Error::Row { row: at, problem }.into());
     let is_items = row.is_instance_of::<PyList>() || row.is_instance_of::<PyTuple>();
     let is_plain =
         row.is_exact_instance_of::<PyList>() || row.cast::<numpy::PyUntypedArray>().is_ok();

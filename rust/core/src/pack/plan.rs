@@ -20,11 +20,18 @@ pub struct Plan {
 /// A row's length, if a pack of `capacity` can hold it.
 #[inline]
 pub fn check_length(row: usize, length: i64, capacity: u32) -> Result<u32> {
-    match u32::try_from(length) {
-        Ok(length) if length <= capacity => Ok(length),
-        _ if length < 0 => Err(Error::NegativeLength { row, length }),
-        _ => Err(Error::TooLong { row, length, capacity }),
-    }
+    let fitting = u32::try_from(length).ok().filter(|&length| length <= capacity);
+    fitting.ok_or_else(|| bad_length(row, length, capacity))
+}
+
+#[cold]
+fn bad_length(row: usize, length: i64, capacity: u32) -> Error {
+    let problem = if length < 0 {
+        "is negative; give each row's number of tokens".into()
+    } else {
+        format!("is above the capacity {capacity}; cut or split the row, or raise the capacity")
+    };
+    Error::Row { row, problem: format!("the length {length} {problem}") }
 }
 
 /// A number of rows, if one plan can hold them.

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from functools import wraps
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-if TYPE_CHECKING:
-    from fastcollate.arrow.source import ArrowSource, InPlace
+from fastcollate import _native
+from fastcollate.errors import RowError, name_dataset_row
+from fastcollate.protocols import Cell, Row
+
+# The numeric columns; the rows to read; and each column's name, with its position among the
+# numeric ones or else its cells.
+InPlace = tuple[_native.ArrowNumbers, NDArray[np.int64], list[tuple[str, int | list[Cell]]]]
 
 
-def name_dataset_row(error: ValueError, numbers: NDArray[np.int64]) -> None:
-    """Adds, once, to an error about a row of a batch which of the dataset's `numbers` that is."""
-    found = re.match(r"row (\d+),", message := str(error))
-    if found and int(found[1]) < len(numbers) and not message.endswith("of the dataset)"):
-        error.args = (f"{message} (row {numbers[int(found[1])]} of the dataset)",)
+class _Table(Protocol):
+    def in_place(self, numbers: NDArray[np.int64]) -> InPlace: ...
+    def rows(self, numbers: NDArray[np.int64]) -> list[Row]: ...
 
 
 class _Unread:
@@ -42,16 +44,16 @@ class ArrowRows(list[Any]):
     (True, {'input_ids': [9]})
     """
 
-    def __init__(self, source: ArrowSource, numbers: NDArray[np.int64]) -> None:
+    def __init__(self, source: _Table, numbers: NDArray[np.int64]) -> None:
         # C code can read a list without calling its methods. Then it must not look empty.
         list.__init__(self, [_UNREAD] * len(numbers))
-        self._pending: tuple[ArrowSource, NDArray[np.int64]] | None = (source, numbers)
+        self._pending: tuple[_Table, NDArray[np.int64]] | None = (source, numbers)
 
     def in_place(self) -> InPlace | None:
         """What the extension needs to read the rows, or `None` once they have been made."""
         return self._pending and self._pending[0].in_place(self._pending[1])
 
-    def locate(self, error: ValueError) -> None:
+    def locate(self, error: RowError) -> None:
         """Adds the dataset's number for the row to an error about a row of this batch."""
         if self._pending is not None:
             name_dataset_row(error, self._pending[1])
@@ -90,3 +92,13 @@ _UNTOUCHED = {"__new__", "__len__", "__getattribute__", "__sizeof__", "__class_g
 for _name, _method in vars(list).items():
     if callable(_method) and _name not in _UNTOUCHED and _name not in vars(ArrowRows):
         setattr(ArrowRows, _name, _filling(_method))
+
+
+class PickedRows(ArrowRows):
+    """Some of the columns of Arrow rows, for the extension to read in place."""
+
+    def __init__(self, parts: InPlace) -> None:
+        self._parts, self._pending = parts, None
+
+    def in_place(self) -> InPlace:
+        return self._parts

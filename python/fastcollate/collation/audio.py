@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from fastcollate import _native
-from fastcollate.collators import own_pad
-from fastcollate.collators.layout import Layout
-from fastcollate.collators.parts import Parts, depth
-from fastcollate.collators.traits import home_of
+from fastcollate.collation import own_pad
+from fastcollate.collation.pad_options import PadOptions
+from fastcollate.collation.parts import Parts, depth
+from fastcollate.collation.traits import home_of
 
 _MASK = "attention_mask"
 # Feature extractors give float32 and an int32 mask to every framework. Those are JAX's types.
@@ -19,7 +19,7 @@ _DTYPES = "jax"
 _FRAMES = "frames"
 
 
-def pad_audio(extractor: Any, parts: Parts, layout: Layout) -> dict[str, Any]:
+def pad_audio(extractor: Any, parts: Parts, layout: PadOptions) -> dict[str, Any]:
     main = layout.main
     given = {name: parts.columns[name] for name in (main, _MASK) if name in parts.columns}
     if _pads_in_its_own_way(extractor):
@@ -49,7 +49,7 @@ def _unwrapped(cells: Any, axes: int) -> Any:
     return [cell[0] if depth(cell) == axes + 1 and len(cell) == 1 else cell for cell in cells]
 
 
-def _stack_spectrograms(parts: Parts, given: dict[str, Any], layout: Layout) -> dict[str, Any]:
+def _stack_spectrograms(parts: Parts, given: dict[str, Any], layout: PadOptions) -> dict[str, Any]:
     """Whisper's are (bins, frames), and were padded as audio: silence is no constant here."""
     if layout.width[1:] != (None, None, 1) or layout.cut is not None:
         raise ValueError(
@@ -75,7 +75,7 @@ def _stack_spectrograms(parts: Parts, given: dict[str, Any], layout: Layout) -> 
     return stacked
 
 
-def _pad_frames(parts: Parts, given: dict[str, Any], layout: Layout) -> dict[str, Any]:
+def _pad_frames(parts: Parts, given: dict[str, Any], layout: PadOptions) -> dict[str, Any]:
     """(frames, features) is padded as a column with one item for each of some blank ids."""
     main = layout.main
     cells = _unwrapped(parts.cells(main), 2)

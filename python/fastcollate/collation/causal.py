@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastcollate import _native
-from fastcollate.collators.layout import Warn
+from fastcollate.collation.pad_options import Warn
 
 PROMPT_MASKS = ("assistant_masks", "completion_mask")
 

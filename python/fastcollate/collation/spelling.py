@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from fastcollate import _native
-from fastcollate.masking.vocabulary import BYTE_LEVEL, SENTENCE_PIECE, WORD_PIECE, marker_style
+from fastcollate.collation.vocabulary import BYTE_LEVEL, SENTENCE_PIECE, WORD_PIECE, marker_style
 
 # A byte-level vocabulary prints a visible byte as itself, and numbers the others from U+0100.
 _INVISIBLE = [*range(33), *range(127, 161), 173]

@@ -18,7 +18,7 @@ _scratch = threading.local()
 
 
 @dataclass
-class Turn:
+class BatchSeed:
     """The batch's place in the run of a `Loader` or a trainer, which then names its numbers.
 
     They so depend on nothing that was collated before, and a resumed run needs no count of it.
@@ -39,14 +39,14 @@ class Turn:
 
     def collate(self, collator: Callable[[Any], Any], rows: Any) -> Any:
         """Calls `collator`. Any of ours that it reaches draws from this turn."""
-        token = current_turn.set(self)
+        token = current_batch_seed.set(self)
         try:
             return collator(rows)
         finally:
-            current_turn.reset(token)
+            current_batch_seed.reset(token)
 
 
-current_turn: ContextVar[Turn | None] = ContextVar("current_turn", default=None)
+current_batch_seed: ContextVar[BatchSeed | None] = ContextVar("current_batch_seed", default=None)
 
 
 def key_of(*parts: object) -> tuple[int, int]:

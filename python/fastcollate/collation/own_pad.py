@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from fastcollate import _native
-from fastcollate.collators.layout import Layout, Task
-from fastcollate.collators.traits import BASE, home_of
+from fastcollate.collation.pad_options import PadOptions, Task
+from fastcollate.collation.traits import BASE, home_of
 
 Columns = dict[str, list[Any]]
 
@@ -43,7 +43,7 @@ def is_called_for(rows: Any, task: Task) -> bool:
 
 
 def _call(
-    tokenizer: Any, columns: Columns, layout: Layout, tensors: Any, **options: Any
+    tokenizer: Any, columns: Columns, layout: PadOptions, tensors: Any, **options: Any
 ) -> dict[str, Any]:
     """Calls the tokenizer's `pad`, with our options put in its terms."""
     pads, fixed, buckets, multiple = layout.width
@@ -74,7 +74,7 @@ def _call(
 
 
 def call_as_given(
-    tokenizer: Any, columns: Columns, layout: Layout, **options: Any
+    tokenizer: Any, columns: Columns, layout: PadOptions, **options: Any
 ) -> dict[str, Any]:
     """For `return_tensors=None`. Row 0 decides the container, and with lists all must be lists."""
     if _are_tokens(columns, layout) and isinstance(columns[layout.main][0], list | tuple):
@@ -85,7 +85,7 @@ def call_as_given(
 def pad_rows(
     tokenizer: Any,
     rows: Any,
-    layout: Layout,
+    layout: PadOptions,
     framework: str,
     task: Task,
     label_pad: int | None = None,
@@ -133,7 +133,7 @@ def pad_rows(
     return beside.with_columns({name: whole[name] for name in columns | result if name in whole})
 
 
-def _are_tokens(columns: Columns, layout: Layout) -> bool:
+def _are_tokens(columns: Columns, layout: PadOptions) -> bool:
     """Whether the main input is ids, and not sound or frames."""
     if layout.main not in columns:
         raise ValueError(f"row 0, column {layout.main!r}: missing; the rows have {list(columns)}")
@@ -177,7 +177,7 @@ def _adopt(name: str, column: Any, framework: str, is_long: bool) -> Any:
 def _pad_beside(
     columns: Columns,
     ours: Columns,
-    layout: Layout,
+    layout: PadOptions,
     framework: str,
     task: Task = "any",
     label_pad: int | None = None,

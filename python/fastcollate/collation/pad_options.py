@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from fastcollate.collators.traits import traits_of
+from fastcollate.collation.traits import traits_of
 from fastcollate.options import HUGE, count
 
 # What the labels are. `Task` in the bindings explains each.
@@ -27,9 +27,10 @@ PadValues = Mapping[str, float | None]
 Warn = Callable[[str, str], None]
 # Whether to pad at all, the fixed width, the buckets, and the multiple to round up to.
 Width = tuple[bool, int | None, Sequence[int] | None, int]
+LONGEST: Width = (True, None, None, 1)
 
 
-class Layout(NamedTuple):
+class PadOptions(NamedTuple):
     main: str
     pad_id: Any
     pad_type_id: Any
@@ -69,7 +70,7 @@ def width_of(multiple_of: Any, buckets: Any, pads: bool = True, fixed: int | Non
     return pads, fixed, buckets, multiple
 
 
-def layout_of(
+def pad_options_of(
     tokenizer: Any,
     warn: Warn,
     padding: Any = True,
@@ -80,15 +81,15 @@ def layout_of(
     pad_values: PadValues | None = None,
     fields: Sequence[str] | None = None,
     loss_mask: str | None = None,
-) -> Layout:
+) -> PadOptions:
     pad_id, pad_type_id, side, names = traits_of(tokenizer)
     if padding is True and max_length is None and not truncation:
         pads, fixed, cut = True, None, None
     else:
         pads, fixed, cut = _limits(tokenizer, warn, padding, max_length, truncation)
-    # As `Layout(...)`, without the cost of its Python constructor.
+    # As `PadOptions(...)`, without the cost of its Python constructor.
     return tuple.__new__(
-        Layout,
+        PadOptions,
         (
             names[0],
             pad_id,

@@ -6,8 +6,10 @@ import warnings
 from typing import Any
 
 from fastcollate import frameworks
-from fastcollate.arrow import ArrowRows
-from fastcollate.batch import Batch
+from fastcollate.collation.needs import Needs
+from fastcollate.errors import RowError
+from fastcollate.frameworks.batch import Batch
+from fastcollate.sources.arrow_rows import ArrowRows
 
 _CALLS = {"pt": "torch_call", "np": "numpy_call", "tf": "tf_call", "jax": "jax_call"}
 
@@ -61,13 +63,17 @@ class Collator(DataCollatorMixin):
     def _finished_batch(self, rows: Any, framework: str) -> Batch:
         try:
             return frameworks.deliver(self._columns(rows, framework), framework)
-        except ValueError as error:
+        except RowError as error:
             if isinstance(rows, ArrowRows):
                 rows.locate(error)
             raise
 
     def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
         """The batch as NumPy arrays in the framework's dtypes."""
+        raise NotImplementedError
+
+    def _needs(self) -> Needs:
+        """What `Loader` and `attach` must know to plan this collator's batches."""
         raise NotImplementedError
 
     def _warn_once(self, topic: str, message: str) -> None:

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 
@@ -77,13 +76,3 @@ class Batch(dict[str, Any]):
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
-
-
-def _send(batch: Batch) -> tuple[Any, ...]:
-    from fastcollate.workers import receive, send
-
-    return receive, send(batch), batch._attributes()
-
-
-# Used between processes only. Files get the plain form above, which holds no shared memory.
-ForkingPickler.register(Batch, _send)

@@ -21,8 +21,8 @@ from typing import Any
 import numpy as np
 
 from fastcollate import _native
-from fastcollate.masking.draws import Draws, current_turn, global_draw, key_of
-from fastcollate.masking.slots import ELSEWHERE, HOME, SLOTS, child_name, worker_slot
+from fastcollate.collation.draws import Draws, current_batch_seed, global_draw, key_of
+from fastcollate.collation.slots import ELSEWHERE, HOME, SLOTS, child_name, worker_slot
 from fastcollate.options import bounded, integer
 from fastcollate.ranks import joined
 from fastcollate.states import check_version
@@ -53,8 +53,8 @@ class _Position:
     published: Any
 
 
-class Stream:
-    """A collator's seed, and how far each of its copies has drawn. Pickles name this class."""
+class MaskStream:
+    """A collator's seed, and how far each of its copies has drawn."""
 
     def __init__(self, seed: int | None) -> None:
         self._seed = None if seed is None else integer("seed", seed)
@@ -87,8 +87,8 @@ class Stream:
             self._reset(state["epoch"], state["streams"])
             self._copy = next(_copies)
 
-    def __deepcopy__(self, _memo: Any) -> Stream:
-        copy, state = Stream(self._seed), self.state_dict()
+    def __deepcopy__(self, _memo: Any) -> MaskStream:
+        copy, state = MaskStream(self._seed), self.state_dict()
         copy._reset(state["epoch"], state["streams"])
         copy._copy = self._copy
         return copy
@@ -102,7 +102,7 @@ class Stream:
     def spend(self, framework: str, per_example: bool, kernel: Callable[[Draws], None]) -> None:
         if self._seed is None and per_example:
             raise ValueError("per_example=True needs a seed")
-        if turn := current_turn.get():
+        if turn := current_batch_seed.get():
             kernel(turn.draw(self._seed, per_example))
             return
         if self._seed is None:

@@ -9,14 +9,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fastcollate import _native, frameworks
-from fastcollate.batch import Batch
-from fastcollate.collators.base import Collator
-from fastcollate.collators.layout import Layout, PadValues, Task, layout_of
-from fastcollate.collators.padder import pad_rows
-from fastcollate.collators.traits import eos_id_of
-from fastcollate.masking import vocabulary
-from fastcollate.masking.draws import Draws
-from fastcollate.masking.seeds import Stream
+from fastcollate.collation import vocabulary
+from fastcollate.collation.base import Collator
+from fastcollate.collation.draws import Draws
+from fastcollate.collation.needs import Needs
+from fastcollate.collation.pad_options import PadOptions, PadValues, Task, pad_options_of
+from fastcollate.collation.padder import pad_rows
+from fastcollate.collation.seeds import MaskStream
+from fastcollate.collation.traits import eos_id_of
+from fastcollate.frameworks.batch import Batch
 
 T = TypeVar("T")
 
@@ -35,8 +36,8 @@ class ObjectiveCollator(Collator):
 
     def _layout_with(
         self, pad_values: PadValues | None = None, loss_mask: str | None = None
-    ) -> Layout:
-        return layout_of(
+    ) -> PadOptions:
+        return pad_options_of(
             self.tokenizer,
             self._warn_once,
             multiple_of=self.pad_to_multiple_of,
@@ -46,8 +47,12 @@ class ObjectiveCollator(Collator):
             loss_mask=loss_mask,
         )
 
+    def _needs(self) -> Needs:
+        options = self._layout_with()
+        return Needs("padded", options.main, options.fields, width=options.width)
+
     def _padded_rows(
-        self, rows: Any, layout: Layout, framework: str, task: Task, is_long: bool = False
+        self, rows: Any, layout: PadOptions, framework: str, task: Task, is_long: bool = False
     ) -> _native.Padded:
         warn = self._warn_once
         return pad_rows(self.tokenizer, rows, layout, framework, warn, task, None, is_long)
@@ -79,7 +84,7 @@ class ObjectiveCollator(Collator):
         return {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
 
 
-def trimmed(padded: _native.Padded, tokenizer: Any, layout: Layout) -> _native.Padded:
+def trimmed(padded: _native.Padded, tokenizer: Any, layout: PadOptions) -> _native.Padded:
     """Takes pad ids for padding in rows that came with no mask, unless they may be an EOS."""
     if padded.has_own_mask or layout.pad_id in (None, eos_id_of(tokenizer)):
         return padded
@@ -110,14 +115,14 @@ class RandomCollator(ObjectiveCollator):
     generator: Any = None
 
     @cached_property
-    def _stream(self) -> Stream:
+    def _stream(self) -> MaskStream:
         """Reached only by a subclass whose own `__init__` sets no seed."""
-        return Stream(getattr(self, "seed", None))
+        return MaskStream(getattr(self, "seed", None))
 
     def __setattr__(self, name: str, value: Any) -> None:
         # The stream must exist before workers start, even if a subclass skips `__post_init__`.
         if name == "seed":
-            super().__setattr__("_stream", Stream(value))
+            super().__setattr__("_stream", MaskStream(value))
         super().__setattr__(name, value)
 
     def set_epoch(self, epoch: int) -> None:

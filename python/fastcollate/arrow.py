@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from fastcollate.arrow.rows import ArrowRows
-from fastcollate.arrow.source import ArrowSource, InPlace, arrow_source, is_arrow
+from fastcollate.sources.arrow import ArrowSource, arrow_source, in_place
+from fastcollate.sources.arrow_rows import ArrowRows
 
 __all__ = ["ArrowRows", "ArrowSource", "arrow_source", "in_place", "zero_copy"]
 
@@ -22,21 +22,6 @@ def zero_copy(dataset: Any) -> Any:
     >>> collator(data.__getitems__([1, 0])).input_ids.tolist()
     [[9, 0], [7, 8]]
     """
-    from fastcollate.arrow.dataset import convert
+    from fastcollate.sources.zero_copy import convert
 
     return convert(dataset)
-
-
-def in_place(batch: Any) -> InPlace | None:
-    """What the extension needs to read a batch in place; `None` if it is not Arrow.
-
-    >>> import pyarrow as pa
-    >>> in_place(pa.table({"input_ids": [[7]]})) is None, in_place([{"input_ids": [7]}]) is None
-    (False, True)
-    """
-    if isinstance(batch, ArrowRows):
-        return batch.in_place()
-    if is_arrow(batch):
-        source = ArrowSource(batch)
-        return source.take(range(len(source))).in_place()
-    return None

@@ -9,11 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastcollate import _native
-from fastcollate.arrow.rows import ArrowRows
-
-# The numeric columns; the rows to read; and each column's name, with its position among the
-# numeric ones or else its cells.
-InPlace = tuple[_native.ArrowNumbers, NDArray[np.int64], list[tuple[str, int | list[Any]]]]
+from fastcollate.sources.arrow_rows import ArrowRows, InPlace
 
 # The formats of `datasets` whose rows the extension can stand in for, and their frameworks.
 _FORMATS = {None: None, "python": None, "torch": "pt", "numpy": "np"}
@@ -54,6 +50,21 @@ def arrow_source(data: Any) -> ArrowSource | None:
         is_stored = form["type"] in _FORMATS and not form["format_kwargs"] and not is_mixed
         return DatasetSource(data) if is_stored and not fetches_in_its_own_way(data) else None
     return ArrowSource(data) if is_arrow(data) else None
+
+
+def in_place(batch: Any) -> InPlace | None:
+    """What the extension needs to read a batch in place; `None` if it is not Arrow.
+
+    >>> import pyarrow as pa
+    >>> in_place(pa.table({"input_ids": [[7]]})) is None, in_place([{"input_ids": [7]}]) is None
+    (False, True)
+    """
+    if isinstance(batch, ArrowRows):
+        return batch.in_place()
+    if is_arrow(batch):
+        source = ArrowSource(batch)
+        return source.take(range(len(source))).in_place()
+    return None
 
 
 class ArrowSource:

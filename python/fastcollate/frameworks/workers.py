@@ -8,12 +8,14 @@ and large ones in one shared block.
 from __future__ import annotations
 
 import sys
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
 
-from fastcollate import _native, frameworks
-from fastcollate.batch import Batch
+from fastcollate import _native
+from fastcollate.frameworks import handover
+from fastcollate.frameworks.batch import Batch
 
 # The most bytes, after shrinking, that are faster through the pipe than through shared memory.
 PIPE_LIMIT = 1 << 20
@@ -47,13 +49,17 @@ def _shrink(tensors: dict[str, Any]) -> dict[str, tuple[Any, ...]] | None:
 
 
 def receive(columns: dict[str, Any], shrunk: dict[str, tuple[Any, ...]], block: Any) -> Batch:
-    frameworks.introduce()
+    handover.introduce()
     batch = Batch(columns)
     if shrunk:
-        wrap = frameworks.wrapper("pt")
+        wrap = handover.wrapper("pt")
         batch.update({name: wrap(_native.unshrink(*column)) for name, column in shrunk.items()})
     if block is not None:
         from fastcollate.frameworks.torch_block import views
 
         batch.update(views(*block))
     return batch
+
+
+# Used between processes only. Files get `Batch.__reduce__`, which holds no shared memory.
+ForkingPickler.register(Batch, lambda batch: (receive, send(batch), batch._attributes()))

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from fastcollate import _native
-from fastcollate.arrow import in_place
-from fastcollate.arrow.picked import PickedRows
-from fastcollate.collators.layout import Layout, Task
+from fastcollate.collation.pad_options import PadOptions, Task
+from fastcollate.sources.arrow import in_place
+from fastcollate.sources.arrow_rows import PickedRows
 
 # Stands in for the ids where columns have none to follow.
 _NO_IDS = "no ids"
@@ -20,7 +20,7 @@ _NO_IDS = "no ids"
 class Parts:
     """A batch's columns. Those in Arrow stay there."""
 
-    def __init__(self, rows: Any, layout: Layout) -> None:
+    def __init__(self, rows: Any, layout: PadOptions) -> None:
         self._arrow = in_place(rows)
         # Each column's cells, or its position among Arrow's numbers.
         self.columns: dict[str, Any]
@@ -49,7 +49,7 @@ class Parts:
         return _native.columns(row, None, name)[name][0]
 
     def without_ids(
-        self, columns: Mapping[str, Any], layout: Layout, framework: str, task: Task = "any"
+        self, columns: Mapping[str, Any], layout: PadOptions, framework: str, task: Task = "any"
     ) -> dict[str, Any]:
         """Collates columns that belong to no sequence: class labels, scores, strings."""
         if not columns:

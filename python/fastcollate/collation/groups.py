@@ -8,12 +8,12 @@ from functools import lru_cache
 from typing import Any
 
 from fastcollate import _native, frameworks
-from fastcollate.batch import Batch
-from fastcollate.collators import own_pad
-from fastcollate.collators.causal import PROMPT_MASKS
-from fastcollate.collators.layout import Layout, Warn
-from fastcollate.collators.padder import pad_rows, warn_of_ambiguous
-from fastcollate.collators.parts import Parts, depth
+from fastcollate.collation import own_pad
+from fastcollate.collation.causal import PROMPT_MASKS
+from fastcollate.collation.pad_options import PadOptions, Warn
+from fastcollate.collation.padder import pad_rows, warn_of_ambiguous
+from fastcollate.collation.parts import Parts, depth
+from fastcollate.frameworks.batch import Batch
 
 _ORDINARY = frozenset({"input_ids", "attention_mask", "token_type_ids", "label", "labels"})
 # Columns of the plain ids whose names look like those of a group, as beside `completion_input_ids`.
@@ -25,7 +25,7 @@ _LOOK_PREFIXED = (
 
 
 def pad_sequences(
-    tokenizer: Any, rows: Any, layout: Layout, framework: str, warn: Warn
+    tokenizer: Any, rows: Any, layout: PadOptions, framework: str, warn: Warn
 ) -> dict[str, Any]:
     """Pads rows of one sequence or of several.
 
@@ -50,11 +50,11 @@ def pad_sequences(
     return pad_groups(tokenizer, rows, layout, framework, warn)
 
 
-def has_groups(rows: Any, layout: Layout) -> bool:
+def has_groups(rows: Any, layout: PadOptions) -> bool:
     return _shows_groups(Parts(rows, layout).columns, layout)
 
 
-def _is_due_to_groups(error: ValueError, rows: Any, layout: Layout) -> bool:
+def _is_due_to_groups(error: ValueError, rows: Any, layout: PadOptions) -> bool:
     try:
         return has_groups(rows, layout)
     except ValueError as unreadable:
@@ -64,19 +64,19 @@ def _is_due_to_groups(error: ValueError, rows: Any, layout: Layout) -> bool:
         return False
 
 
-def _shows_groups(columns: dict[str, Any], layout: Layout) -> bool:
+def _shows_groups(columns: dict[str, Any], layout: PadOptions) -> bool:
     for column in columns.values():
         if type(column) is list and _is_nested(column, layout):
             return True
     return bool(_prefixes(columns, layout))
 
 
-def _is_nested(column: Any, layout: Layout) -> bool:
+def _is_nested(column: Any, layout: PadOptions) -> bool:
     first = column[0] if type(column) is list and column else ""
     return type(first) is not str and isinstance(first, Mapping) and layout.main in first
 
 
-def _prefixes(columns: dict[str, Any], layout: Layout) -> tuple[str, ...]:
+def _prefixes(columns: dict[str, Any], layout: PadOptions) -> tuple[str, ...]:
     found = _prefixes_among(tuple(columns), layout.main)
     if found and (chosen := layout.pad_values):
         return tuple(prefix for prefix in found if chosen.get(prefix + layout.main, 0) is not None)
@@ -92,7 +92,7 @@ def _prefixes_among(names: tuple[Any, ...], main: str) -> tuple[str, ...]:
 
 
 def pad_groups(
-    tokenizer: Any, rows: Any, layout: Layout, framework: str, warn: Warn
+    tokenizer: Any, rows: Any, layout: PadOptions, framework: str, warn: Warn
 ) -> dict[str, Any]:
     parts = Parts(rows, layout)
     rest, padded = dict(parts.columns), {}
@@ -119,7 +119,7 @@ def pad_groups(
     return {name: padded[name] for name in (*parts.columns, *masks, *padded) if name in padded}
 
 
-def _follows_plain_ids(parts: Parts, name: str, layout: Layout) -> bool:
+def _follows_plain_ids(parts: Parts, name: str, layout: PadOptions) -> bool:
     def lengths(column: str) -> list[int | None]:
         return [_length(cell) for cell in parts.cells(column)]
 
@@ -141,7 +141,7 @@ def _pad_group(
     tokenizer: Any,
     group: Any,
     is_several: bool,
-    layout: Layout,
+    layout: PadOptions,
     framework: str,
     warn: Warn,
     spell: Callable[[str], str],

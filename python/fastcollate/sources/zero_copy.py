@@ -6,7 +6,7 @@ from typing import Any
 
 import datasets
 
-from fastcollate.arrow.source import ArrowSource, arrow_source, attributes, plain
+from fastcollate.sources.arrow import ArrowSource, arrow_source, attributes, plain
 
 
 class ZeroCopyDataset(datasets.Dataset):  # type: ignore[misc]

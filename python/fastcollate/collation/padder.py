@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastcollate import _native
-from fastcollate.collators import own_pad
-from fastcollate.collators.base import Collator
-from fastcollate.collators.layout import Layout, PadValues, Task, Warn, layout_of
+from fastcollate.collation import own_pad
+from fastcollate.collation.base import Collator
+from fastcollate.collation.needs import Needs
+from fastcollate.collation.pad_options import PadOptions, PadValues, Task, Warn, pad_options_of
 
 
 def pad_rows(
     tokenizer: Any,
     rows: Any,
-    layout: Layout,
+    layout: PadOptions,
     framework: str,
     warn: Warn,
     task: Task = "any",
@@ -29,7 +30,7 @@ def pad_rows(
     return padded
 
 
-def warn_of_ambiguous(padded: _native.Padded, layout: Layout, warn: Warn) -> None:
+def warn_of_ambiguous(padded: _native.Padded, layout: PadOptions, warn: Warn) -> None:
     for name in padded.ambiguous:
         warn(
             f"column {name}",
@@ -54,9 +55,9 @@ class PaddingCollator(Collator):
     pad_values: PadValues | None
     columns: Sequence[str] | None
 
-    def _layout(self, padder: Any = None) -> Layout:
+    def _layout(self, padder: Any = None) -> PadOptions:
         """For the tokenizer, or for another `padder` that has its attributes."""
-        return layout_of(
+        return pad_options_of(
             self.tokenizer if padder is None else padder,
             self._warn_once,
             self.padding,
@@ -67,6 +68,11 @@ class PaddingCollator(Collator):
             self.pad_values,
             self.columns,
         )
+
+    def _needs(self) -> Needs:
+        options = self._layout()
+        cut = None if options.cut is None else options.cut[0]
+        return Needs("padded", options.main, options.fields, width=options.width, cut=cut)
 
     def _padded_rows(
         self, rows: Any, framework: str, task: Task, label_pad: int | None = None

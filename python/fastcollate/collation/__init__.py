@@ -1,0 +1,1 @@
+"""What the collators share: options, tokenizer traits, groups of columns, and seeds."""

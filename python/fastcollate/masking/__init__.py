@@ -1,1 +1,0 @@
-"""What objectives need besides their kernels: random numbers, and facts about a vocabulary."""

@@ -1,0 +1,1 @@
+"""Where rows come from: sequences, Arrow tables, datasets and streams."""
