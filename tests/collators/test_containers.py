@@ -3,6 +3,7 @@
 import array
 import collections
 import dataclasses
+import sys
 import types
 
 import numpy as np
@@ -136,6 +137,51 @@ def test_objects_of_every_kind_are_rows():
 
     rows = [Slotted(1), collections.namedtuple("Named", "x")(2), types.SimpleNamespace(x=3)]
     assert values(fc.default_data_collator(iter(rows), "np")) == {"x": [1, 2, 3]}
+
+
+@pytest.mark.parametrize("base", [dict, collections.OrderedDict, collections.UserDict, "encoding"])
+def test_a_mappings_own_getitem_and_keys_are_honoured(bert, base):
+    base = type(bert("")) if base == "encoding" else base
+
+    class Shifted(base):
+        def __getitem__(self, key):
+            return [token + 1 for token in super().__getitem__(key)]
+
+    class Narrowed(base):
+        def keys(self):
+            return ["input_ids"]
+
+    plain = {"input_ids": [7, 8]}
+    rows = [base(plain), Shifted(plain), Narrowed(plain | {"x": 1}), base(plain)]
+    batch = fc.DataCollatorWithPadding(bert)(rows, "np")
+    assert batch["input_ids"].tolist() == [[7, 8], [8, 9], [7, 8], [7, 8]]
+
+
+def test_a_batch_encoding_is_read_without_running_its_methods(bert):
+    rows, called = [bert("one two"), bert("three")], []
+    collator = fc.DataCollatorForSeq2Seq(bert, return_tensors="np")
+    expected = values(collator([dict(row) for row in rows]))
+    sys.setprofile(lambda frame, *_: called.append(frame.f_locals.get("self")))
+    try:
+        batch = collator(rows)
+    finally:
+        sys.setprofile(None)
+    assert values(batch) == expected
+    assert not any(owner is rows[1] for owner in called)
+
+
+def test_a_data_frames_rows_are_read_by_name(bert):
+    pd = pytest.importorskip("pandas")
+    frame = pd.DataFrame({"input_ids": [[5, 6], [7]], "label": [1, 0]})
+    collator = fc.DataCollatorWithPadding(bert, return_tensors="np")
+    assert values(collator([frame.iloc[0], frame.iloc[1]])) == {
+        "input_ids": [[5, 6], [7, 0]],
+        "attention_mask": [[1, 1], [1, 0]],
+        "labels": [1, 0],
+    }
+    assert collator([pd.Series([5, 6], index=[3, 4])])["input_ids"].tolist() == [[5, 6]]
+    with pytest.raises(fc.RowError, match="row 0: two of its fields have one name"):
+        collator([pd.Series([[5], [6]], index=["input_ids"] * 2)])
 
 
 def test_a_row_with_defaults_is_not_filled_in():

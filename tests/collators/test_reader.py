@@ -15,10 +15,10 @@ def vectors(request):
 
 
 @pytest.mark.parametrize("odd", [0, -1, 2**30 - 1, 2**30, -(2**30), True, np.int8(3), 0.5])
-@pytest.mark.parametrize("is_run", [True, False])
-def test_an_odd_item_is_read_at_every_place_of_every_length(odd, is_run):
+@pytest.mark.parametrize("pattern", [[1000], range(1000, 1052), [-100, 0, 3], [0, *range(1, 35)]])
+def test_an_odd_item_is_read_at_every_place_of_every_length(odd, pattern):
     for length in range(2, 52):
-        base = [1000] * length if is_run else list(range(1000, 1000 + length))
+        base = (list(pattern) * length)[:length]
         rows = [[*base[:at], odd, *base[at + 1 :]] for at in range(length)]
         assert fc.pad(rows).tolist() == rows
 

@@ -24,7 +24,7 @@ fn damaged() -> Error {
 #[pyfunction]
 pub fn shrink<'py>(array: &Bound<'py, PyUntypedArray>) -> Result<(Bound<'py, PyBytes>, usize)> {
     let dtype = dtype_of(&array.dtype()).ok_or_else(damaged)?;
-    let (mut buffer, code) = with_bytes(array, dtype, |bytes| {
+    let narrow = |bytes: &[u8]| {
         let longs: &[i64] = if dtype == DType::I64 { bytemuck::cast_slice(bytes) } else { &[] };
         let stored = if longs.is_empty() { DType::I64 } else { narrowest(longs) };
         let code = CODES.iter().position(|&known| known == stored).unwrap_or(0);
@@ -37,7 +37,9 @@ pub fn shrink<'py>(array: &Bound<'py, PyUntypedArray>) -> Result<(Bound<'py, PyB
                 .map_err(|_| damaged())?;
         }
         Ok::<_, Error>((buffer, code))
-    })??;
+    };
+    // SAFETY: narrowing runs no Python code.
+    let (mut buffer, code) = unsafe { with_bytes(array, dtype, narrow) }??;
     let bytes = buffer.values::<u8>();
     let copy = |out: &mut [u8]| {
         out.copy_from_slice(bytes);

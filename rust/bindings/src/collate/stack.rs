@@ -10,7 +10,6 @@ use crate::error::Result;
 use crate::framework::Framework;
 use crate::input::cells::Cells;
 use crate::input::table::{Column, Content, Naming, Table};
-use crate::input::value::{is_tensor, tensor_view};
 use crate::output::Dense;
 
 const ADVICE: &str = "pad the rows, or use DataCollatorWithPadding";
@@ -71,11 +70,7 @@ pub fn stack<'py>(
 
 /// Tensors that NumPy can't view keep their dtype, device and gradient through `torch.stack`.
 fn is_left_to_torch(column: &Column<'_>, framework: Framework) -> Result<bool> {
-    let first = column.first().filter(|_| framework == Framework::Torch);
-    Ok(match first {
-        Some(cell) => is_tensor(cell)? && tensor_view(cell).is_none(),
-        None => false,
-    })
+    Ok(framework == Framework::Torch && column.needs_torch()?)
 }
 
 fn label_typing(labels: &mut Cells<'_>, framework: Framework) -> Result<Typing> {

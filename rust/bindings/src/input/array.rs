@@ -11,6 +11,9 @@ use pyo3::exceptions::PyValueError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 
+use super::imported::MEMMAP;
+use super::memory::Memory;
+
 /// `None` for strings, objects, complex numbers, dates, long doubles and extension types.
 #[inline(always)]
 pub fn dtype_of(descriptor: &Bound<'_, PyArrayDescr>) -> Option<DType> {
@@ -58,46 +61,82 @@ pub fn from_scalar<'py>(
     }
 }
 
-/// Calls `read` with the array's values as `dtype`: aligned, in C order and in this CPU's byte
-/// order. `read` must not call into Python. NumPy first copies an array of any other layout.
-pub fn with_bytes<R>(
-    array: &Bound<'_, PyUntypedArray>,
+/// The array itself if it has a [`memory`] of `dtype`, and else a copy that has.
+fn contiguous<'py>(
+    array: &Bound<'py, PyUntypedArray>,
     dtype: DType,
-    read: impl FnOnce(&[u8]) -> R,
-) -> PyResult<R> {
-    if let Some(bytes) = plain_bytes(array, dtype) {
-        return Ok(read(bytes));
+) -> PyResult<Bound<'py, PyUntypedArray>> {
+    // SAFETY: only the dtype is looked at.
+    if unsafe { memory(array) }.is_some_and(|memory| memory.dtype == dtype) {
+        return Ok(array.clone());
     }
     let py = array.py();
     let numpy = py.import(intern!(py, "numpy"))?;
     let view = numpy.call_method1(intern!(py, "asarray"), (array,))?;
     let copy =
         view.call_method1(intern!(py, "astype"), (descriptor(py, dtype), intern!(py, "C")))?;
-    let bytes = plain_bytes(copy.cast()?, dtype);
-    bytes.map(read).ok_or_else(|| PyValueError::new_err("NumPy made no contiguous copy of a row"))
+    Ok(copy.cast_into()?)
 }
 
-/// The array's own bytes, if they are as [`with_bytes`] gives them. No Python code may run while
-/// they are in use.
-#[inline(always)]
-pub(super) fn plain_bytes<'a>(
-    array: &'a Bound<'_, PyUntypedArray>,
+/// Calls `read` with the array's values as `dtype`. NumPy first copies an array of any other layout.
+///
+/// # Safety
+/// `read` runs no Python code.
+pub unsafe fn with_bytes<R>(
+    array: &Bound<'_, PyUntypedArray>,
     dtype: DType,
-) -> Option<&'a [u8]> {
-    let descriptor = array.dtype();
-    let is_native = descriptor.is_native_byteorder() != Some(false);
-    if !is_native || !array.is_c_contiguous() || dtype_of(&descriptor) != Some(dtype) {
-        return None;
-    }
-    let len = array.len() * dtype.size();
-    if len == 0 {
-        return Some(bytemuck::cast_slice::<u64, u8>(&[]));
-    }
-    // SAFETY: a C-contiguous array has `len` bytes at `data`, and keeps them while it is borrowed
-    // and no Python code runs. Another thread's writes can change the numbers read, as they would
-    // for NumPy itself, but no number from an array is used as an address.
+    read: impl FnOnce(&[u8]) -> R,
+) -> PyResult<R> {
+    let array = contiguous(array, dtype)?;
+    // SAFETY: the memory is used only by `read`.
+    let found = unsafe { memory(&array) }.filter(|memory| memory.dtype == dtype);
+    let no_copy = || PyValueError::new_err("NumPy made no contiguous copy of a row");
+    found.map(|memory| read(memory.bytes)).ok_or_else(no_copy)
+}
+
+/// Whether it is an `ndarray` or a `memmap`. Another subclass's values, such as a masked array's,
+/// need not be those in its memory.
+pub fn is_plain(object: &Bound<'_, PyAny>) -> bool {
+    as_plain(object).is_some() || MEMMAP.includes(object) && MEMMAP.is_class_of(object)
+}
+
+/// The array, if it is plain. It runs no Python code, so it knows a `memmap` only after [`is_plain`].
+#[inline(always)]
+pub fn as_plain<'a, 'py>(object: &'a Bound<'py, PyAny>) -> Option<&'a Bound<'py, PyUntypedArray>> {
+    let is_plain = object.is_exact_instance_of::<PyUntypedArray>() || MEMMAP.is_class_of(object);
+    // SAFETY: both classes are arrays.
+    is_plain.then(|| unsafe { object.cast_unchecked() })
+}
+
+/// Where the array's first element is, for prefetching.
+#[inline(always)]
+pub(super) fn address(array: &Bound<'_, PyUntypedArray>) -> *const u8 {
+    // SAFETY: a live array has this field.
+    unsafe { (*_PyArray_GET_ITEM_DATA(array.as_array_ptr())).data.cast() }
+}
+
+/// The array's own memory, if it is laid out as a [`Memory`] is.
+///
+/// # Safety
+/// See [`Memory`].
+#[inline(always)]
+pub(super) unsafe fn memory<'a>(array: &'a Bound<'_, PyUntypedArray>) -> Option<Memory<'a>> {
+    // SAFETY: an array keeps its descriptor alive. If it is C-contiguous it has `len` bytes at
+    // `data`, and keeps them while no Python code runs.
     unsafe {
-        let data = (*_PyArray_GET_ITEM_DATA(array.as_array_ptr())).data.cast::<u8>();
-        data.addr().is_multiple_of(dtype.size()).then(|| std::slice::from_raw_parts(data, len))
+        let fields = &*_PyArray_GET_ITEM_DATA(array.as_array_ptr());
+        let descriptor =
+            Borrowed::from_ptr(array.py(), fields.descr.cast()).cast_unchecked::<PyArrayDescr>();
+        let (dtype, dims, data) = (dtype_of(&descriptor)?, array.shape(), fields.data.cast::<u8>());
+        if descriptor.is_native_byteorder() == Some(false) || !array.is_c_contiguous() {
+            return None;
+        }
+        let len = dtype.size() * if let [length] = *dims { length } else { dims.iter().product() };
+        let bytes = match len {
+            0 => bytemuck::cast_slice::<u64, u8>(&[]),
+            _ if data.addr() & (dtype.size() - 1) != 0 => return None,
+            _ => std::slice::from_raw_parts(data, len),
+        };
+        Some(Memory { bytes, dtype, dims })
     }
 }

@@ -9,13 +9,15 @@ use fastcollate_core::error::try_vec;
 use fastcollate_core::flatten::real_runs;
 use fastcollate_core::shape::Shape;
 use fastcollate_core::typing::Leaf;
-use numpy::{PyUntypedArray, PyUntypedArrayMethods};
+use numpy::PyUntypedArrayMethods;
 use pyo3::prelude::*;
 
-use super::array::{dtype_of, plain_bytes};
 use super::copy::{Fault, Leniency, copy, copy_plain};
+use super::libtorch::Libtorch;
+use super::missing::as_nans;
+use super::tensor::Tensor;
 use super::value::Value;
-use super::{prefetch, pylist};
+use super::{array, prefetch, pylist};
 use crate::error::Result;
 
 pub struct Cells<'py> {
@@ -26,6 +28,7 @@ pub struct Cells<'py> {
     /// What `None` stands for inside a cell.
     pub none: Option<Scalar>,
     values: Vec<Value<'py>>,
+    are_ids: bool,
 }
 
 /// What a cell turned out to hold.
@@ -44,30 +47,70 @@ fn is_numeric(name: &str) -> bool {
     ) || name.ends_with("_mask")
 }
 
+/// Whether a column's values index an embedding, so that NaN among them can only be a missing one.
+fn are_ids(name: &str) -> bool {
+    ["input_ids", "token_type_ids", "position_ids"].iter().any(|ids| name.ends_with(ids))
+}
+
 impl<'py> Cells<'py> {
     pub fn new(name: &str, rows: usize) -> Result<Self> {
         // A tokenizer's `word_ids()` has `None` for special tokens.
         let none = (name == "word_ids").then_some(Scalar::Int(-1));
         let (shapes, values) = (try_vec(rows)?, try_vec(rows)?);
-        Ok(Self { name: name.into(), shapes, leaves: Vec::new(), none, values })
+        Ok(Self {
+            name: name.into(),
+            shapes,
+            leaves: Vec::new(),
+            none,
+            values,
+            are_ids: are_ids(name),
+        })
     }
 
-    /// Does what [`Self::push`] does for the commonest cells, at a fraction of its cost: a list that
-    /// starts with an integer, or a flat array. False for any other.
+    /// Adds the next row's cell, as [`Self::push`] does.
     #[inline(always)]
-    pub fn push_plain(&mut self, object: &Bound<'py, PyAny>) -> bool {
+    pub fn push_object(&mut self, object: &Bound<'py, PyAny>) -> Result<Holds<'py>> {
+        if self.push_plain(object) { Ok(Holds::Numbers) } else { self.push_other(object) }
+    }
+
+    /// Adds the commonest cells at a fraction of the usual cost: a list that starts with an
+    /// integer, or a flat array or tensor. False for any other.
+    #[inline(always)]
+    fn push_plain(&mut self, object: &Bound<'py, PyAny>) -> bool {
         if let Some(length) = pylist::length_if_ints(object) {
             return self
                 .push_flat(length, Leaf::Python(Kind::Int), || Value::Items(object.clone()));
         }
-        let Ok(array) = object.cast::<PyUntypedArray>() else { return false };
-        match (array.shape(), dtype_of(&array.dtype()), self.none) {
-            (&[length], Some(dtype), None) => {
-                let leaf = Leaf::Array(dtype);
-                self.push_flat(length, leaf, || Value::Array(array.clone(), dtype, leaf))
+        let array = array::as_plain(object);
+        // SAFETY: no Python code runs in this function.
+        let memory = unsafe {
+            match array {
+                Some(array) => array::memory(array),
+                None => Libtorch::loaded(object.py()).and_then(|torch| torch.memory(object)),
             }
-            _ => false,
+        };
+        let Some(memory) = memory.filter(|_| self.none.is_none()) else { return false };
+        let (length, dtype) = (memory.flat_length().unwrap_or(0), memory.dtype);
+        match array {
+            Some(array) => self.push_flat(length, Leaf::Array(dtype), || {
+                Value::Array(array.clone(), dtype, Leaf::Array(dtype))
+            }),
+            None => self.push_flat(length, Leaf::Tensor(dtype), || {
+                Value::Tensor(Tensor::new(object, dtype, memory.bytes.as_ptr()))
+            }),
         }
+    }
+
+    #[inline(never)]
+    fn push_other(&mut self, object: &Bound<'py, PyAny>) -> Result<Holds<'py>> {
+        let value = match Value::of(object) {
+            Err(Fault::Missing) if self.none.is_some() => {
+                as_nans(object).and_then(|floats| Value::of(&floats))
+            }
+            value => value,
+        };
+        let holds = value.and_then(|value| self.push_any(value));
+        holds.map_err(|fault| fault.at(self.values.len(), &self.name))
     }
 
     #[inline(always)]
@@ -127,6 +170,13 @@ impl<'py> Cells<'py> {
                 }
                 *leaf
             }
+            Value::Tensor(tensor) => {
+                // SAFETY: only the sizes are copied out.
+                let dims = unsafe { tensor.memory() }.ok_or_else(Fault::changed)?.dims;
+                dims.iter().try_for_each(|&dim| shape.push(dim)).map_err(Fault::Bad)?;
+                Leaf::Tensor(tensor.dtype)
+            }
+            Value::None if shape.depth() > 0 && self.are_ids => Leaf::Python(Kind::Int),
             Value::Items(_) | Value::Arrow(_) => {
                 let length = value.length().unwrap_or(0);
                 shape.push(length).map_err(Fault::Bad)?;
@@ -172,7 +222,7 @@ impl<'py> Cells<'py> {
     pub fn is_array(&self, row: usize) -> bool {
         match &self.values[row] {
             Value::Arrow(run) => run.is_array(),
-            value => matches!(value, Value::Array(..)),
+            value => matches!(value, Value::Array(..) | Value::Tensor(_)),
         }
     }
 
@@ -218,21 +268,24 @@ impl<'py> Cells<'py> {
         leniency: Leniency,
     ) -> std::result::Result<(), Fault> {
         let (value, shape) = (&self.values[row], &self.shapes[row]);
-        if shape.depth() == 1 && copy_plain(value, shape.length(), take.start, out) {
-            return Ok(());
+        if shape.depth() != 1 || !copy_plain(value, shape.length(), take.start, out, leniency) {
+            copy(value, shape, take, out, leniency)?;
         }
-        copy(value, shape, take, out, leniency)
+        let is_nan = |value: &T| matches!(value.to_scalar(), Scalar::Float(x) if x.is_nan());
+        if T::DTYPE.kind() == Kind::Float && self.are_ids && out.iter().any(is_nan) {
+            return Err(Fault::bad("NaN, which is not an id; fill it in, or drop the row"));
+        }
+        Ok(())
     }
 
     #[inline(always)]
     pub fn prefetch(&self, row: usize) {
         match &self.values[row] {
             Value::Items(items) => pylist::prefetch(items),
-            Value::Array(array, dtype, _) => {
-                plain_bytes(array, *dtype).into_iter().for_each(prefetch::start_of);
-            }
+            Value::Array(array, ..) => prefetch::start_of(array::address(array)),
+            Value::Tensor(tensor) => prefetch::start_of(tensor.address),
             Value::Arrow(run) => {
-                run.bytes().iter().for_each(|(bytes, _)| prefetch::start_of(bytes));
+                run.bytes().iter().for_each(|(bytes, _)| prefetch::start_of(bytes.as_ptr()));
             }
             _ => {}
         }

@@ -5,6 +5,8 @@ use pyo3::prelude::*;
 use pyo3::types::{PyList, PyString};
 
 use super::cells::{Cells, Holds};
+use super::imported::TENSOR;
+use super::tensor;
 use super::value::Value;
 use crate::error::Result;
 
@@ -67,7 +69,7 @@ impl<'py> Column<'py> {
         cells.iter().filter(|cell| !cell.is_none())
     }
 
-    pub fn first(&self) -> Option<&Bound<'py, PyAny>> {
+    fn first(&self) -> Option<&Bound<'py, PyAny>> {
         self.objects().next()
     }
 
@@ -89,6 +91,26 @@ impl<'py> Column<'py> {
     /// Whether it has strings, and nothing else but `None`.
     pub fn is_text(&self) -> bool {
         self.first().is_some() && self.objects().all(PyAnyMethods::is_instance_of::<PyString>)
+    }
+
+    /// Whether its cells are tensors that NumPy can't view. If so, all are fit for torch to read.
+    pub fn needs_torch(&self) -> Result<bool> {
+        let Some(first) = self.first().filter(|cell| TENSOR.includes(cell)) else {
+            return Ok(false);
+        };
+        let first_row = self.find(false).unwrap_or(0);
+        if tensor::suits_numpy(first).map_err(|fault| fault.at(first_row, &self.name))? {
+            return Ok(false);
+        }
+        for (row, cell) in self.cells().unwrap_or_default().iter().enumerate() {
+            let checked = if TENSOR.includes(cell) {
+                tensor::checked(cell).map(drop)
+            } else {
+                Value::of(cell).map(drop)
+            };
+            checked.map_err(|fault| fault.at(row, &self.name))?;
+        }
+        Ok(true)
     }
 
     /// Refuses a key that is missing or `None` in some rows only.
@@ -138,12 +160,9 @@ impl<'py> Column<'py> {
         let (mut cells, mut error) = (Cells::new(&self.name, rows)?, None);
         for row in 0..rows {
             let holds = match &self.source {
-                Source::Objects(objects) if !cells.push_plain(&objects[row]) => {
-                    let value = Value::of(&objects[row]);
-                    cells.push(&value.map_err(|fault| fault.at(row, &self.name))?)?
-                }
+                Source::Objects(objects) => cells.push_object(&objects[row])?,
                 Source::Values(values) => cells.push(&values[row])?,
-                _ => continue,
+                Source::Stray(..) => continue,
             };
             if let (Holds::Other(found), None) = (holds, &error) {
                 let problem = format!("expected numbers, found {}", found.describe());

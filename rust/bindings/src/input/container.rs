@@ -9,30 +9,29 @@ use fastcollate_core::error::try_vec;
 use fastcollate_core::layout::Piece;
 use fastcollate_core::simd::fill;
 use fastcollate_core::with_element;
-use numpy::{PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 use pyo3::types::PyInt;
 
-use super::array::{dtype_of, from_scalar, plain_bytes};
-use super::dlpack::Tensors;
-use super::{prefetch, pylist};
+use super::libtorch::Libtorch;
+use super::memory::Memory;
+use super::{array, prefetch, pylist};
 
 #[derive(Clone, Copy)]
 pub enum Container<'py> {
     /// Or tuples.
     Lists,
     Arrays,
-    Tensors(Tensors<'py>),
+    Tensors(&'py Libtorch),
 }
 
 impl<'py> Container<'py> {
     pub fn of(cell: &Bound<'py, PyAny>) -> Option<Self> {
         if pylist::length_if_ints(cell).is_some() {
             Some(Self::Lists)
-        } else if cell.is_instance_of::<PyUntypedArray>() {
+        } else if array::is_plain(cell) {
             Some(Self::Arrays)
         } else {
-            Tensors::like(cell).map(Self::Tensors)
+            Libtorch::of(cell).map(Self::Tensors)
         }
     }
 
@@ -40,19 +39,26 @@ impl<'py> Container<'py> {
     pub fn length(self, cell: &Bound<'_, PyAny>) -> Option<usize> {
         match self {
             Self::Lists => pylist::length_if_ints(cell),
-            _ => self.memory(cell).map(|(bytes, dtype)| bytes.len() >> dtype.size().ilog2()),
+            // SAFETY: only a length is copied out.
+            _ => unsafe { self.memory(cell) }
+                .map(|(bytes, dtype)| bytes.len() >> dtype.size().ilog2()),
         }
     }
 
-    /// For use before any Python code runs.
+    /// The bytes of a flat array or tensor of integers.
+    ///
+    /// # Safety
+    /// See [`Memory`].
     #[inline(always)]
-    fn memory<'a>(self, cell: &'a Bound<'_, PyAny>) -> Option<(&'a [u8], DType)> {
-        if let Self::Tensors(tensors) = self {
-            return tensors.integers(cell, 1);
-        }
-        let array = cell.cast::<PyUntypedArray>().ok().filter(|array| array.ndim() == 1)?;
-        let dtype = dtype_of(&array.dtype()).filter(|dtype| dtype.kind() == Kind::Int)?;
-        Some((plain_bytes(array, dtype)?, dtype))
+    unsafe fn memory<'a>(self, cell: &'a Bound<'_, PyAny>) -> Option<(&'a [u8], DType)> {
+        // SAFETY: the caller runs no Python code.
+        let Memory { bytes, dtype, dims } = unsafe {
+            match self {
+                Self::Tensors(torch) => torch.memory(cell),
+                _ => array::memory(array::as_plain(cell)?),
+            }
+        }?;
+        (dims.len() == 1 && dtype.kind() == Kind::Int).then_some((bytes, dtype))
     }
 
     /// One integer: an `int`, or what `datasets` makes of one beside these containers.
@@ -61,15 +67,18 @@ impl<'py> Container<'py> {
             return T::from_scalar(Scalar::Int(integer.extract().ok()?));
         }
         let scalar;
-        let bytes = match self {
-            Self::Lists => return None,
-            Self::Arrays => {
-                scalar = from_scalar(cell).ok()??;
-                plain_bytes(&scalar, DType::I64)?
+        // SAFETY: no Python code runs after the memory is found.
+        let memory = unsafe {
+            match self {
+                Self::Lists => return None,
+                Self::Arrays => {
+                    scalar = array::from_scalar(cell).ok()??;
+                    array::memory(&scalar)
+                }
+                Self::Tensors(torch) => torch.memory(cell),
             }
-            Self::Tensors(tensors) => tensors.integers(cell, 0).filter(|t| t.1 == DType::I64)?.0,
         };
-        T::from_scalar(Scalar::Int(bytemuck::pod_read_unaligned(bytes)))
+        T::from_scalar(memory.filter(|memory| memory.dtype == DType::I64)?.number()?)
     }
 
     /// Writes a line of `out` for each cell, which must be as long as its piece.
@@ -89,10 +98,11 @@ impl<'py> Container<'py> {
         // In a loop of its own, the CPU waits for many arrays' headers at once.
         let mut sources = try_vec(cells.len()).ok()?;
         for cell in cells {
-            sources.push(self.memory(cell)?);
+            // SAFETY: no Python code runs from here to the last copy.
+            sources.push(unsafe { self.memory(cell) }?);
         }
         pad_lines(pieces, pad, out, |row, slots| {
-            sources.get(row + 1).into_iter().for_each(|next| prefetch::start_of(next.0));
+            sources.get(row + 1).into_iter().for_each(|next| prefetch::start_of(next.0.as_ptr()));
             let (bytes, dtype) = sources[row];
             with_element!(dtype, S => {
                 let source: &[S] = bytemuck::cast_slice(bytes);

@@ -12,7 +12,7 @@ use fastcollate_core::{Error, with_element};
 use numpy::PyUntypedArrayMethods;
 use pyo3::prelude::*;
 
-use super::array::{plain_bytes, with_bytes};
+use super::array::with_bytes;
 use super::pylist::read_run;
 use super::value::Value;
 use crate::error::Failure;
@@ -21,6 +21,8 @@ use crate::error::Failure;
 pub enum Fault {
     /// The output's dtype can't take this value.
     Misfit(Scalar),
+    /// Its container marks a value as masked or null.
+    Missing,
     Bad(String),
     Python(PyErr),
 }
@@ -46,6 +48,10 @@ impl Fault {
         match self {
             Self::Misfit(value) => {
                 Error::cell(row, column, format!("{value} is not an integer")).into()
+            }
+            Self::Missing => {
+                let problem = "a value is missing (masked or null); fill it in, or drop the row";
+                Error::cell(row, column, problem).into()
             }
             Self::Bad(problem) => Error::cell(row, column, problem).into(),
             Self::Python(error) => error.into(),
@@ -75,25 +81,33 @@ impl Leniency {
 }
 
 /// Does what [`copy`] does for the commonest cells, at a fraction of its cost for each cell: a list
-/// of plain numbers, or a flat array of the output's dtype. False for any other.
+/// of plain numbers, or a flat array, tensor or Arrow list. False for any other, and for a fault.
 #[inline(always)]
 pub fn copy_plain<T: Element>(
     value: &Value<'_>,
     length: usize,
     start: usize,
     out: &mut [T],
+    leniency: Leniency,
 ) -> bool {
-    match value {
-        Value::Items(items) => !out.is_empty() && read_run(items, length, start, out) == out.len(),
-        Value::Array(array, ..) if array.shape() == [length] => {
-            let Some(bytes) = plain_bytes(array, T::DTYPE) else { return false };
-            let Some(source) = bytemuck::cast_slice(bytes).get(start..start + out.len()) else {
-                return false;
-            };
-            out.copy_from_slice(source);
-            true
+    let found = match value {
+        Value::Items(items) => {
+            return !out.is_empty() && read_run(items, length, start, out) == out.len();
         }
-        _ => false,
+        Value::Arrow(run) => run.bytes(),
+        // SAFETY: no Python code runs in this function.
+        _ => unsafe { value.memory() }
+            .filter(|memory| memory.flat_length() == Some(length))
+            .map(|memory| (memory.bytes, memory.dtype)),
+    };
+    let take = start..start + out.len();
+    match found {
+        Some((bytes, dtype)) if dtype == T::DTYPE => bytemuck::cast_slice(bytes)
+            .get(take)
+            .map(|source| out.copy_from_slice(source))
+            .is_some(),
+        Some((bytes, dtype)) => copy_bytes(bytes, dtype, &take, out, leniency).is_ok(),
+        None => false,
     }
 }
 
@@ -114,8 +128,18 @@ pub fn copy<T: Element>(
             Ok(())
         }
         (Value::Array(array, dtype, _), _) if array.shape().iter().copied().eq(shape.dims()) => {
-            with_bytes(array, *dtype, |bytes| copy_bytes(bytes, *dtype, &take, out, leniency))?
+            let read = |bytes: &[u8]| copy_bytes(bytes, *dtype, &take, out, leniency);
+            // SAFETY: the copy runs no Python code.
+            unsafe { with_bytes(array, *dtype, read) }?
         }
+        // SAFETY: as above.
+        (Value::Tensor(tensor), _) => match unsafe { tensor.memory() } {
+            Some(memory) if memory.dims.iter().copied().eq(shape.dims()) => {
+                copy_bytes(memory.bytes, memory.dtype, &take, out, leniency)
+            }
+            Some(_) => Err(mismatch(value, shape)),
+            None => Err(Fault::changed()),
+        },
         (Value::Items(_) | Value::Arrow(_), _)
             if is_sequence && value.length() == Some(shape.length()) =>
         {
@@ -135,13 +159,17 @@ pub fn copy<T: Element>(
                 copy_items(value, shape, take, done, out, leniency)
             }
         }
-        _ if is_sequence => {
-            Err(Fault::bad(format!("expected {shape}, found {}", value.describe())))
-        }
-        _ => Err(Fault::bad(format!("expected a number, found {}", value.describe()))),
+        _ => Err(mismatch(value, shape)),
     }
 }
 
+#[cold]
+fn mismatch(value: &Value<'_>, shape: &Shape) -> Fault {
+    let expected = if shape.depth() > 0 { shape.to_string() } else { "a number".into() };
+    Fault::bad(format!("expected {expected}, found {}", value.describe()))
+}
+
+#[inline(never)]
 fn copy_bytes<T: Element>(
     bytes: &[u8],
     dtype: DType,

@@ -14,11 +14,11 @@ pub fn line<T>(address: *const T) {
     let _ = address;
 }
 
-/// Fetches the first lines of `values`. The CPU then sees the pattern, and fetches the rest.
+/// Fetches the first lines from `address` on. The CPU then sees the pattern, and fetches the rest.
 #[inline(always)]
-pub fn start_of<T>(values: &[T]) {
+pub fn start_of<T>(address: *const T) {
     // Counting the lines of a short row would cost more than fetching a few past its end.
     for nth in 0..8 {
-        line(values.as_ptr().cast::<u8>().wrapping_add(nth * LINE));
+        line(address.cast::<u8>().wrapping_add(nth * LINE));
     }
 }

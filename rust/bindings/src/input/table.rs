@@ -4,13 +4,13 @@ use fastcollate_core::Error;
 use fastcollate_core::error::try_vec;
 use numpy::PyReadonlyArray1;
 use pyo3::prelude::*;
-use pyo3::types::{
-    PyDict, PyFrozenSet, PyInt, PyList, PyMapping, PySet, PyString, PyTuple, PyType,
-};
+use pyo3::types::{PyDict, PyFrozenSet, PyInt, PyList, PyMapping, PySet, PyString, PyType};
 
 use super::arrow::ArrowNumbers;
 pub use super::column::{Column, Content};
 use super::pydict::take_in_order;
+use super::row::as_dict;
+pub use super::row::is_dict_backed;
 use super::value::describe;
 use crate::error::Result;
 
@@ -55,8 +55,9 @@ impl<'py> Table<'py> {
         type Keys<'py> = Vec<(Bound<'py, PyAny>, Bound<'py, PyAny>)>;
         type Parts<'py> = (Bound<'py, ArrowNumbers>, PyReadonlyArray1<'py, i64>, Keys<'py>);
         let py = batch.py();
-        let in_place =
-            py.import(intern!(py, "fastcollate.sources.arrow"))?.getattr(intern!(py, "in_place"))?;
+        let in_place = py
+            .import(intern!(py, "fastcollate.sources.arrow"))?
+            .getattr(intern!(py, "in_place"))?;
         let Some((numbers, rows, keys)) = in_place.call1((batch,))?.extract::<Option<Parts>>()?
         else {
             return Ok(None);
@@ -101,12 +102,15 @@ impl<'py> Table<'py> {
     fn of_rows(rows: &[Bound<'py, PyAny>], naming: Naming<'_, 'py>) -> Result<Self> {
         let mut table = Self { rows: rows.len(), columns: Vec::new(), is_bare: false };
         let (mut keys, mut cells) = (Vec::new(), Vec::new());
-        let mut strays = None;
+        let (mut strays, mut backed_class) = (None, None);
         for (at, row) in rows.iter().enumerate() {
             let py = row.py();
             let converted;
             let row = if let Ok(dict) = row.cast_exact::<PyDict>() {
                 dict
+            } else if let Some(data) = backing_dict(row, &mut backed_class) {
+                converted = data;
+                &converted
             } else {
                 let is_bare;
                 (converted, is_bare) = as_dict(at, row, naming)?;
@@ -155,6 +159,17 @@ impl<'py> Table<'py> {
     }
 }
 
+/// A `UserDict`'s `data`, if that is all there is to it. `known` is the last class that passed.
+fn backing_dict<'py>(
+    row: &Bound<'py, PyAny>,
+    known: &mut Option<Bound<'py, PyType>>,
+) -> Option<Bound<'py, PyDict>> {
+    if known.as_ref().is_none_or(|class| !row.is_exact_instance(class)) {
+        *known = Some(is_dict_backed(row).then(|| row.get_type())?);
+    }
+    row.getattr(intern!(row.py(), "data")).ok()?.cast_into_exact().ok()
+}
+
 fn note_strays<'py>(
     at: usize,
     row: &Bound<'py, PyDict>,
@@ -195,52 +210,4 @@ pub fn snapshot<'py>(items: &Bound<'py, PyAny>, what: &str) -> Result<Vec<Bound<
     let mut held = try_vec(list.len())?;
     held.extend(list.iter());
     Ok(held)
-}
-
-/// Any other row as a dict, and whether it was bare.
-fn as_dict<'py>(
-    at: usize,
-    row: &Bound<'py, PyAny>,
-    naming: Naming<'_, 'py>,
-) -> Result<(Bound<'py, PyDict>, bool)> {
-    let py = row.py();
-    let dict = PyDict::new(py);
-    let refuse = |problem: String| Err(Error::Row { row: at, problem }.into());
-    let is_items = row.is_instance_of::<PyList>() || row.is_instance_of::<PyTuple>();
-    let is_plain =
-        row.is_exact_instance_of::<PyList>() || row.cast::<numpy::PyUntypedArray>().is_ok();
-    if let Some(fields) = naming.fields.filter(|_| is_items) {
-        let cells = snapshot(row, "a row")?;
-        if cells.len() != fields.len() {
-            return refuse(format!("{} fields, but columns= names {}", cells.len(), fields.len()));
-        }
-        fields.iter().zip(cells).try_for_each(|(key, cell)| dict.set_item(key, cell))?;
-    } else if let Some(mapping) = (!is_plain).then(|| row.cast::<PyMapping>().ok()).flatten() {
-        dict.update(mapping)?;
-    } else if is_items && !is_plain && row.hasattr(intern!(py, "_asdict"))? {
-        return Ok((row.call_method0("_asdict")?.cast_into().map_err(PyErr::from)?, false));
-    } else if is_plain || is_sequence(&row.get_type())? && !row.is_instance_of::<PyString>() {
-        let Some(name) = naming.bare else {
-            return refuse("a sequence, not a mapping; name its fields with columns=(...)".into());
-        };
-        dict.set_item(name, row)?;
-        return Ok((dict, true));
-    } else if let Some(attributes) = row.getattr_opt(intern!(py, "__dict__"))? {
-        dict.update(attributes.cast().map_err(PyErr::from)?)?;
-    } else if row.hasattr("__dataclass_fields__")? {
-        for field in py.import("dataclasses")?.call_method1("fields", (row,))?.try_iter()? {
-            let name = field?.getattr("name")?.cast_into::<PyString>().map_err(PyErr::from)?;
-            dict.set_item(&name, row.getattr(&name)?)?;
-        }
-    } else {
-        return refuse(format!("expected a mapping of columns, found {}", describe(row)));
-    }
-    Ok((dict, false))
-}
-
-fn is_sequence(class: &Bound<'_, PyType>) -> PyResult<bool> {
-    let py = class.py();
-    Ok(class.hasattr(intern!(py, "__len__"))?
-        && class.hasattr(intern!(py, "__getitem__"))?
-        && !class.hasattr(intern!(py, "__dataclass_fields__"))?)
 }

@@ -1,20 +1,20 @@
 //! Tells what a Python object is to a collator.
 
-use fastcollate_core::element::{DType, Element, Kind, Scalar};
+use fastcollate_core::element::{DType, Kind, Scalar};
 use fastcollate_core::shape::MAX_ELEMENTS;
 use fastcollate_core::typing::Leaf;
-use fastcollate_core::with_element;
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
-use pyo3::types::{
-    PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PySequence, PyString, PyTuple, PyType,
-};
+use pyo3::types::{PyBool, PyBytes, PyFloat, PyInt, PyList, PySequence, PyString, PyTuple};
 
-use super::array::{dtype_of, from_scalar, with_bytes};
+use super::array::{self, dtype_of, from_scalar, with_bytes};
 use super::arrow::Run;
 use super::copy::Fault;
+use super::imported::{NA, TENSOR};
+use super::memory::{Memory, read_number};
+use super::missing::{refuse_masked, refuse_nulls};
+use super::tensor::Tensor;
 
 #[derive(Clone)]
 pub enum Value<'py> {
@@ -23,6 +23,7 @@ pub enum Value<'py> {
     Items(Bound<'py, PyAny>),
     /// Of at least one dimension.
     Array(Bound<'py, PyUntypedArray>, DType, Leaf),
+    Tensor(Tensor<'py>),
     /// A list in an Arrow column.
     Arrow(Run),
     None,
@@ -45,6 +46,7 @@ impl<'py> Value<'py> {
         let py = object.py();
         let other = || Ok(Self::Other(object.clone()));
         if let Ok(array) = object.cast::<PyUntypedArray>() {
+            refuse_masked(array)?;
             return Self::of_array(array, Leaf::Array);
         }
         if object.is_none() {
@@ -63,35 +65,35 @@ impl<'py> Value<'py> {
         if let Ok(float) = object.cast::<PyFloat>() {
             return Ok(Self::Number(Scalar::Float(float.value()), Leaf::Python(Kind::Float)));
         }
-        if is_tensor(object)? {
-            return Self::of_array(&tensor_values(object)?, Leaf::Tensor);
+        if TENSOR.includes(object) {
+            return Tensor::value(object);
         }
         let class = object.get_type();
         if class.hasattr(intern!(py, "__array__"))? {
             let array = py.import(intern!(py, "numpy"))?.call_method1("asarray", (object,))?;
-            return Self::of_array(array.cast().map_err(PyErr::from)?, Leaf::Array);
+            let array = array.cast().map_err(PyErr::from)?;
+            refuse_nulls(object, array)?;
+            return Self::of_array(array, Leaf::Array);
         }
         if class.hasattr(intern!(py, "__index__"))? {
             return integer(object);
         }
         match object.cast::<PySequence>() {
             Ok(sequence) => listed(sequence),
+            Err(_) if NA.includes(object) => Ok(Self::None),
             Err(_) => other(),
         }
     }
 
-    fn of_array(
+    pub(super) fn of_array(
         array: &Bound<'py, PyUntypedArray>,
         leaf: fn(DType) -> Leaf,
     ) -> Result<Self, Fault> {
         let descriptor = array.dtype();
         match (dtype_of(&descriptor), array.ndim()) {
             (Some(dtype), 0) => {
-                let value = with_bytes(
-                    array,
-                    dtype,
-                    |bytes| with_element!(dtype, T => bytemuck::pod_read_unaligned::<T>(bytes).to_scalar()),
-                )?;
+                // SAFETY: reading a number runs no Python code.
+                let value = unsafe { with_bytes(array, dtype, |bytes| read_number(bytes, dtype)) }?;
                 Ok(Self::Number(value, leaf(dtype)))
             }
             (Some(dtype), _) => Ok(Self::Array(array.clone(), dtype, leaf(dtype))),
@@ -108,18 +110,42 @@ impl<'py> Value<'py> {
     /// Word ids as integers. `datasets` formats a list that has `None` as floats with NaN.
     #[inline(never)]
     pub fn without_nans(self) -> Result<Self, Fault> {
-        let Self::Array(array, DType::F32 | DType::F64, _) = &self else { return Ok(self) };
-        let numpy = array.py().import("numpy")?;
+        let array = match &self {
+            Self::Array(array, DType::F32 | DType::F64, _) => array.clone().into_any(),
+            Self::Tensor(tensor) if matches!(tensor.dtype, DType::F32 | DType::F64) => {
+                tensor.to_python()?.call_method0("detach")?.call_method0("numpy")?
+            }
+            _ => return Ok(self),
+        };
+        let (numpy, array) = (array.py().import("numpy")?, &array);
         let is_nan = numpy.call_method1("isnan", (array,))?;
         let filled = numpy.call_method1("where", (is_nan, -1, array))?;
         let filled = filled.cast::<PyUntypedArray>().map_err(PyErr::from)?;
-        let misfit = with_bytes(filled, DType::F64, |bytes| {
+        let find_misfit = |bytes: &[u8]| {
             let values = bytemuck::cast_slice(bytes).iter().copied();
             values.map(Scalar::Float).find(|&value| !DType::I64.holds(value))
-        })?;
+        };
+        // SAFETY: the search runs no Python code.
+        let misfit = unsafe { with_bytes(filled, DType::F64, find_misfit) }?;
         match misfit {
             Some(value) => Err(Fault::Misfit(value)),
             None => Self::of(&filled.call_method1("astype", ("int64",))?),
+        }
+    }
+
+    /// The memory of an array or a tensor that needs no copy to be read.
+    ///
+    /// # Safety
+    /// See [`Memory`].
+    #[inline(always)]
+    pub(super) unsafe fn memory(&self) -> Option<Memory<'_>> {
+        // SAFETY: the caller runs no Python code.
+        unsafe {
+            match self {
+                Self::Array(array, ..) => array::memory(array),
+                Self::Tensor(tensor) => tensor.memory(),
+                _ => None,
+            }
         }
     }
 
@@ -132,6 +158,7 @@ impl<'py> Value<'py> {
                 Err(_) => items.cast::<PyTuple>().ok().map(PyTupleMethods::len),
             },
             Self::Array(array, ..) => array.shape().first().copied(),
+            Self::Tensor(tensor) => tensor.length(),
             Self::Arrow(run) => Some(run.length()),
             _ => None,
         }
@@ -152,6 +179,7 @@ impl<'py> Value<'py> {
                     other => other,
                 });
             }
+            Self::Tensor(tensor) => return tensor.item(at),
             Self::Arrow(run) => return run.item(at).ok_or_else(Fault::changed),
             _ => return Err(Fault::changed()),
         };
@@ -167,6 +195,7 @@ impl<'py> Value<'py> {
             Self::Number(Scalar::Float(value), _) => value.into_bound_py_any(py),
             Self::Items(object) | Self::Other(object) => Ok(object.clone()),
             Self::Array(array, ..) => Ok(array.clone().into_any()),
+            Self::Tensor(tensor) => tensor.to_python(),
             Self::Arrow(run) => {
                 let list = PyList::empty(py);
                 for item in (0..).map_while(|at| run.item(at)) {
@@ -182,7 +211,7 @@ impl<'py> Value<'py> {
     pub fn describe(&self) -> String {
         match self {
             Self::Number(value, _) => format!("the number {value}"),
-            Self::Items(_) | Self::Array(..) | Self::Arrow(_) => {
+            Self::Items(_) | Self::Array(..) | Self::Tensor(_) | Self::Arrow(_) => {
                 format!("a sequence of {}", self.length().unwrap_or(0))
             }
             Self::None => "None".into(),
@@ -225,43 +254,6 @@ fn listed<'py>(sequence: &Bound<'py, PyAny>) -> Result<Value<'py>, Fault> {
         list.append(item?)?;
     }
     Ok(Value::Items(list.into_any()))
-}
-
-/// Never imports torch: if nobody has, there are no tensors.
-pub fn tensor_type(py: Python<'_>) -> PyResult<Option<&Bound<'_, PyType>>> {
-    static TENSOR: PyOnceLock<Py<PyType>> = PyOnceLock::new();
-    if TENSOR.get(py).is_none() {
-        let modules = py.import(intern!(py, "sys"))?.getattr(intern!(py, "modules"))?;
-        let torch = modules.cast::<PyDict>()?.get_item(intern!(py, "torch"))?;
-        if let Some(tensor) = torch.and_then(|torch| torch.getattr("Tensor").ok()) {
-            // Losing a race to set it stores the same class.
-            let _ = TENSOR.set(py, tensor.cast_into::<PyType>()?.unbind());
-        }
-    }
-    Ok(TENSOR.get(py).map(|tensor| tensor.bind(py)))
-}
-
-pub fn is_tensor(object: &Bound<'_, PyAny>) -> PyResult<bool> {
-    tensor_type(object.py())?.map_or(Ok(false), |tensor| object.get_type().is_subclass(tensor))
-}
-
-/// A tensor's own memory, if NumPy can view it.
-pub fn tensor_view<'py>(tensor: &Bound<'py, PyAny>) -> Option<Bound<'py, PyUntypedArray>> {
-    tensor.call_method0(intern!(tensor.py(), "numpy")).ok()?.cast_into().ok()
-}
-
-/// A view, or else a copy on the CPU; float32 holds every value of the types that NumPy lacks.
-fn tensor_values<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyUntypedArray>> {
-    if let Some(view) = tensor_view(tensor) {
-        return Ok(view);
-    }
-    let steps = ["detach", "cpu", "to_dense", "resolve_neg"];
-    let on_host =
-        steps.iter().try_fold(tensor.clone(), |tensor, step| tensor.call_method0(step))?;
-    match tensor_view(&on_host) {
-        Some(view) => Ok(view),
-        None => Ok(on_host.call_method0("float")?.call_method0("numpy")?.cast_into()?),
-    }
 }
 
 /// A number given as an option, such as a pad value.
