@@ -96,7 +96,8 @@ def test_the_docstrings_of_a_module_are_true(name):
 @pytest.mark.parametrize("name", modules_with("\n__all__ = "))
 def test_every_public_name_has_an_example_that_is_run(name):
     module, lacking = load(name), []
-    for public in module.__all__:
+    # `DataCollator` is the alias of a type, which can have no docstring.
+    for public in set(module.__all__) - {"DataCollator"}:
         examples = doctest.DocTestParser().get_examples(getattr(module, public).__doc__ or "")
         run = [example for example in examples if not example.options.get(doctest.SKIP)]
         # `PackingPlan` is shown through the function that makes one.

@@ -7,7 +7,12 @@ from fastcollate.caching.cache import cached
 from fastcollate.caching.fingerprints import fingerprint
 from fastcollate.collation.base import DataCollatorMixin
 from fastcollate.collation.packed import Packed
-from fastcollate.collators.default import DefaultDataCollator, default_data_collator
+from fastcollate.collators.default import (
+    DefaultDataCollator,
+    default_data_collator,
+    numpy_default_data_collator,
+    torch_default_data_collator,
+)
 from fastcollate.collators.flattening import DataCollatorWithFlattening
 from fastcollate.collators.language_modeling import DataCollatorForLanguageModeling
 from fastcollate.collators.multiple_choice import DataCollatorForMultipleChoice
@@ -26,11 +31,13 @@ from fastcollate.leaks.check import PackingReport, check_packing
 from fastcollate.loader.loader import Loader
 from fastcollate.packing import PackingPlan, pack_dataset, plan_packing
 from fastcollate.padding import pad, pad_batch
+from fastcollate.protocols import DataCollator
 from fastcollate.trainer import attach
 
 __all__ = [
     "Batch",
     "BatchWarning",
+    "DataCollator",
     "DataCollatorForCompletionOnlyLM",
     "DataCollatorForLanguageModeling",
     "DataCollatorForMultipleChoice",
@@ -55,10 +62,12 @@ __all__ = [
     "default_data_collator",
     "fingerprint",
     "gather",
+    "numpy_default_data_collator",
     "pack_dataset",
     "pad",
     "pad_batch",
     "plan_packing",
+    "torch_default_data_collator",
     "trl",
     "zero_copy",
 ]

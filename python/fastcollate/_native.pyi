@@ -1,31 +1,54 @@
 """Types of the Rust extension. Private: the public API is `fastcollate.__all__`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastcollate.collation.draws import Draws
+from fastcollate.collation.joining import Boundaries
 from fastcollate.collation.masking import Masking
 from fastcollate.collation.pad_options import PadOptions, Task, Width
 from fastcollate.collation.vocabulary import Vocabulary
-from fastcollate.collators.flattening import DataCollatorWithFlattening
 from fastcollate.collators.spans import Spans
-from fastcollate.frameworks.batch import Batch
+from fastcollate.protocols import Array, Cell, Column, Columns, Framework, Rows
 
 __version__: str
 READS_INTEGERS_DIRECTLY: bool
 
-class Padded:
-    columns: dict[str, Any]
-    is_bare: bool
+class Notes:
+    # Columns that were as long as the ids, and were stacked while the ids were padded or cut.
+    ambiguous: list[str]
+    # Columns that were left out, and that a model or a loss would have used.
+    dropped: list[str]
+    # A row whose own padding is attended to, or learnt; and whether that is more than one pad id.
+    attended: tuple[int, bool] | None
+    learnt: tuple[int, bool] | None
+    # Whether a row's own attention mask begins or ends with 0.
+    came_padded: bool
+    # How many rows had something to learn from, and lost all of it to truncation.
+    unlabelled_rows: int
+    # Whether this batch is the first to show that the labels are one for each token.
+    has_token_labels: bool
+
+class Placed:
+    columns: Columns
+    # `None` if there is nothing to note.
+    notes: Notes | None
+    # Both are `None` for columns that were padded elsewhere.
+    width: int | None
+    longest: int | None
     has_padding: bool
     has_own_mask: bool
+    has_packs: bool
+    # Whether a line may hold several documents.
+    shares_lines: bool
+    took_fast_path: bool
+    # Under an objective, the columns whose cells differed in shape. It may leave out a tokenizer's.
     ragged: list[str]
-    ambiguous: list[str]
-    def __init__(self, columns: dict[str, Any]) -> None: ...
-    def with_columns(self, columns: dict[str, Any]) -> Padded: ...
+    def __init__(self, columns: Columns) -> None: ...
+    def with_columns(self, columns: Columns) -> Placed: ...
 
 class ArrowNumbers:
     def __init__(self, table: Any, format: str | None) -> None: ...
@@ -39,67 +62,47 @@ class Spelling:
 
 def class_version(cls: type, /) -> int: ...
 def use_baseline(only: bool) -> None: ...
+def known_columns() -> list[tuple[str, str, int | None]]: ...
 def pad(
-    rows: Any, pad_value: Any, is_left: bool, multiple_of: int, dtype: np.dtype[Any] | None
-) -> NDArray[Any]: ...
-def cast(
-    name: str, values: Any, framework: str, dtype: np.dtype[Any] | None = None
-) -> NDArray[Any]: ...
-def columns(rows: Any, fields: Sequence[str] | None, main: str) -> dict[str, list[Any]]: ...
-def stack(
-    rows: Any, fields: Sequence[str] | None, framework: str, keeps_strings: bool
-) -> dict[str, Any]: ...
-def pad_columns(
-    rows: Any,
-    layout: PadOptions,
-    framework: str,
-    task: Task,
-    label_pad: int | None = None,
-    is_long: bool = False,
-) -> Padded: ...
-def pad_usual(
-    rows: list[Any],
-    layout: PadOptions,
-    framework: str,
-    wrap: Callable[[Any], Any],
-    batch_type: type[Batch],
-) -> Batch | None: ...
-def pad_choices(rows: Any, layout: PadOptions, framework: str) -> Padded: ...
-def flatten(
-    rows: Any,
-    options: DataCollatorWithFlattening,
-    fields: Sequence[str] | None,
-    framework: str,
-    capacity: int | None,
-    is_causal: bool | None,
-) -> tuple[dict[str, Any], list[str]]: ...
-def pad_sft(
-    rows: Any,
-    framework: str,
-    pad_id: int | None,
+    rows: Iterable[Cell],
+    pad_value: float,
+    is_left: bool,
     multiple_of: int,
-    is_padding_free: bool,
-    wants_positions: bool,
-) -> dict[str, Any]: ...
-def pad_pairs(
-    rows: Any,
-    framework: str,
+    dtype: np.dtype[Any] | None,
+) -> Array: ...
+def cast(
+    name: str, values: Column, framework: Framework, dtype: np.dtype[Any] | None = None
+) -> Array: ...
+def columns(rows: Rows, fields: Sequence[str] | None, ids: str) -> dict[str, list[Cell]]: ...
+def stack(
+    rows: Rows, fields: Sequence[str] | None, framework: Framework, keeps_strings: bool, advice: str
+) -> Placed: ...
+def place(rows: Rows, options: PadOptions, framework: Framework, task: Task) -> Placed: ...
+def place_without_ids(
+    rows: Rows, options: PadOptions, framework: Framework, task: Task, lengths: list[int] | None
+) -> Placed: ...
+def place_choices(rows: Rows, options: PadOptions, framework: Framework) -> Placed: ...
+def place_pairs(
+    rows: Rows,
+    framework: Framework,
     pad_id: int | None,
     multiple_of: int,
     has_prompts: bool,
     cut: tuple[int, bool] | None,
-) -> dict[str, Any]: ...
-def trim(padded: Padded, pad_id: int, is_left: bool) -> Padded: ...
-def causal_labels(padded: Padded, pad_id: int | None) -> int | None: ...
-def hide_labels(padded: Padded, mask: str) -> None: ...
-def mask_tokens(padded: Padded, masking: Masking, vocabulary: Vocabulary, draws: Draws) -> None: ...
+) -> Placed: ...
+def add_boundaries(placed: Placed, options: Boundaries, framework: Framework) -> None: ...
+def trim(placed: Placed, pad_id: int, is_bos: bool) -> Placed: ...
+def causal_labels(placed: Placed, pad_id: float | None) -> list[int | None]: ...
+def hide_labels(placed: Placed, mask: str) -> None: ...
+def hide_first_labels(placed: Placed, separator: int) -> None: ...
+def mask_tokens(placed: Placed, masking: Masking, vocabulary: Vocabulary, draws: Draws) -> None: ...
 def permute(
-    padded: Padded, options: tuple[int, float, int], vocabulary: Vocabulary, draws: Draws
+    placed: Placed, options: tuple[int, float, int], vocabulary: Vocabulary, draws: Draws
 ) -> None: ...
-def corrupt_spans(padded: Padded, spans: Spans, width: Width, draws: Draws) -> None: ...
+def corrupt_spans(placed: Placed, spans: Spans, width: Width, draws: Draws) -> None: ...
 def corrupted_length(length: int, ends_with_eos: bool, density: float, mean_span: float) -> int: ...
 def reply_labels(
-    padded: Padded, response: Marker, instruction: Marker | None, eos_id: int | None, ignore: int
+    placed: Placed, response: Marker, instructions: list[Marker], eos_id: int | None, ignore: int
 ) -> Iterator[tuple[int, list[int]]]: ...
 def shrink(array: NDArray[Any]) -> tuple[bytes, int]: ...
 def unshrink(data: bytes, code: int, dtype: str, shape: Sequence[int]) -> NDArray[Any]: ...

@@ -2,29 +2,39 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from fastcollate import _native, frameworks
 from fastcollate.collation import own_pad
-from fastcollate.collation.pad_options import PadOptions, PadValues, Warn, is_left, pad_options_of
-from fastcollate.collation.padder import pad_rows
+from fastcollate.collation.notices import Reporter
+from fastcollate.collation.pad_options import ANY, Padding, PadOptions, is_left, pad_options_of
+from fastcollate.collation.padder import place
 from fastcollate.frameworks.batch import Batch
 from fastcollate.options import count
+from fastcollate.protocols import Array, Cell, Framework, PadValues, Row, Rows, Tokenizer
+
+_FRAMEWORKS: dict[str, Framework] = {"torch": "pt", "tensorflow": "tf", "jaxlib": "jax"}
+
+
+class _Silent(Reporter):
+    def _warn_once(self, topic: str, message: str) -> None:
+        pass
+
+    def _report_unlabelled(self, rows: int) -> None:
+        pass
 
 
 def pad(
-    rows: Any,
+    rows: Iterable[Cell],
     pad_value: float = 0,
     *,
     side: str = "right",
     multiple_of: int | None = None,
     dtype: DTypeLike | None = None,
-) -> NDArray[Any]:
+) -> Array:
     """One array from rows of different lengths, padded along their first axis.
 
     Arrays keep their dtype, widened if it can't hold `pad_value`. An explicit `dtype` is never
@@ -40,9 +50,9 @@ def pad(
 
 
 def pad_batch(
-    tokenizer: Any,
-    encoded_inputs: Any,
-    padding: Any = True,
+    tokenizer: Tokenizer,
+    encoded_inputs: Rows | Row,
+    padding: Padding = True,
     max_length: int | None = None,
     pad_to_multiple_of: int | None = None,
     padding_side: str | None = None,
@@ -54,20 +64,17 @@ def pad_batch(
     pad_to_buckets: Sequence[int] | None = None,
     pad_values: PadValues | None = None,
     columns: Sequence[str] | None = None,
+    remove_padding: bool = False,
 ) -> Batch:
     """`tokenizer.pad`, for a list of rows, a dict of columns or a single row.
 
     >>> pad_batch(tokenizer, {"input_ids": [[7, 8], [9]]})
     {'input_ids': [[7, 8], [9, 0]], 'attention_mask': [[1, 1], [1, 0]]}
     """
-
-    def warn(_topic: str, message: str) -> None:
-        if verbose:
-            warnings.warn(message, stacklevel=2)
-
-    layout = pad_options_of(
+    reporter = Reporter() if verbose else _Silent()
+    options = pad_options_of(
         tokenizer,
-        warn,
+        reporter._warn_once,
         padding,
         max_length,
         pad_to_multiple_of,
@@ -75,66 +82,71 @@ def pad_batch(
         pad_to_buckets,
         pad_values,
         columns,
+        removes_padding=remove_padding,
     )
-    options: dict[str, Any] = {}
+    arguments: dict[str, object] = {}
     if padding_side is not None:
-        layout = layout._replace(is_left=is_left("padding_side", padding_side))
-        options["padding_side"] = padding_side
+        options = options._replace(is_left=is_left("padding_side", padding_side))
+        arguments["padding_side"] = padding_side
     if return_attention_mask is not None:
-        layout = layout._replace(adds_mask=bool(return_attention_mask))
-        options["return_attention_mask"] = return_attention_mask
+        options = options._replace(adds_mask=bool(return_attention_mask))
+        arguments["return_attention_mask"] = return_attention_mask
 
     rows, is_single = encoded_inputs, False
-    if type(rows) is not list and isinstance(rows, Mapping) and layout.main in rows:
-        ids = rows[layout.main]
+    if type(rows) is not list and isinstance(rows, Mapping) and options.ids in rows:
+        ids: Cell = rows[options.ids]
         if ids is None or len(ids) == 0:
             return Batch({**rows, "attention_mask": []} if return_attention_mask else rows)
         if is_single := getattr(ids[0], "ndim", hasattr(ids[0], "__len__")) == 0:
             rows = [rows]
     if return_tensors is None:
-        batch = pad_as_given(tokenizer, rows, layout, warn, **options)
+        batch = pad_as_given(tokenizer, rows, options, reporter, **arguments)
     else:
-        batch = _pad_for(frameworks.name_of(return_tensors), tokenizer, rows, layout, warn, options)
+        batch = _pad_for(
+            frameworks.name_of(return_tensors), tokenizer, rows, options, reporter, arguments
+        )
     return Batch({name: column[0] for name, column in batch.items()}) if is_single else batch
 
 
 def _pad_for(
-    framework: str,
-    tokenizer: Any,
-    rows: Any,
-    layout: PadOptions,
-    warn: Warn,
-    options: dict[str, Any],
+    framework: Framework,
+    tokenizer: Tokenizer,
+    rows: Rows,
+    options: PadOptions,
+    reporter: Reporter,
+    arguments: dict[str, object],
 ) -> Batch:
-    if options and own_pad.is_overridden(tokenizer):
-        padded = own_pad.pad_rows(tokenizer, rows, layout, framework, "any", **options)
+    if arguments and own_pad.is_overridden(tokenizer):
+        placed = own_pad.pad_rows(tokenizer, rows, options, framework, ANY, **arguments)
     else:
-        padded = pad_rows(tokenizer, rows, layout, framework, warn)
-    return frameworks.deliver(padded.columns, framework)
+        placed = place(tokenizer, rows, options, framework, reporter)
+    return frameworks.deliver(placed.columns, framework)
 
 
 def pad_as_given(
-    tokenizer: Any, rows: Any, layout: PadOptions, warn: Warn, **options: Any
+    tokenizer: Tokenizer, rows: Rows, options: PadOptions, reporter: Reporter, **arguments: object
 ) -> Batch:
     """Pads into the kind of container that the rows' ids came in."""
     # The rows of `zero_copy` show their container only once they are made.
     rows = list(rows) if isinstance(rows, list) else rows
-    given = _native.columns(rows, layout.fields, layout.main)
+    given = _native.columns(rows, options.fields, options.ids)
     if own_pad.is_overridden(tokenizer):
-        return Batch(own_pad.call_as_given(tokenizer, given, layout, **options))
-    first = given.get(layout.main, [None])[0]
+        return Batch(own_pad.call_as_given(tokenizer, given, options, **arguments))
+    first = given.get(options.ids, [None])[0]
     if not isinstance(first, list | tuple):
         package = type(first).__module__.partition(".")[0]
-        framework = {"torch": "pt", "tensorflow": "tf", "jaxlib": "jax"}.get(package, "np")
-        return _pad_for(framework, tokenizer, given, layout, warn, options)
+        return _pad_for(
+            _FRAMEWORKS.get(package, "np"), tokenizer, given, options, reporter, arguments
+        )
 
-    if not layout.width[0] and layout.cut is None:
-        if layout.adds_mask:
-            given.setdefault("attention_mask", [[1] * len(ids) for ids in given[layout.main]])
+    changes_rows = options.cut is not None or options.unpadding is not None
+    if not options.width[0] and not changes_rows:
+        if options.adds_mask:
+            given.setdefault("attention_mask", [[1] * len(ids) for ids in given[options.ids]])
         return Batch(given)
     # Lists may stay ragged, and callers go on to pad their other columns themselves.
-    names = {layout.main, *own_pad.STANDARD, *(layout.pad_values or ())}
-    chosen = {name: cells for name, cells in given.items() if name in names or layout.cut}
-    for name, column in pad_rows(tokenizer, chosen, layout, "np", warn).columns.items():
+    names = {options.ids, *own_pad.STANDARD, *(options.pad_values or ())}
+    chosen = {name: cells for name, cells in given.items() if name in names or changes_rows}
+    for name, column in place(tokenizer, chosen, options, "np", reporter).columns.items():
         given[name] = column if isinstance(column, list) else column.tolist()
     return Batch(given)

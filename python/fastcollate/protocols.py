@@ -27,6 +27,8 @@ class ArrowTable(Protocol):
 Rows: TypeAlias = Iterable[Row] | Mapping[str, Iterable[Cell]] | ArrowTable
 # Any function or object that makes a batch of rows, ours or not.
 CollateFn: TypeAlias = Callable[..., Any]
+# transformers' name for the type of a collator.
+DataCollator: TypeAlias = Callable[[list[Row]], Columns]
 PadValues: TypeAlias = Mapping[str, float | None]
 
 
@@ -35,6 +37,7 @@ class Tokenizer(Protocol):
 
     @property
     def pad_token_id(self) -> int | None: ...
+    def __hash__(self) -> int: ...
 
 
 class TextTokenizer(Tokenizer, Protocol):

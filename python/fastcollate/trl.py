@@ -8,15 +8,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from fastcollate import _native
-from fastcollate.collation.base import Collator
+import numpy as np
+
+from fastcollate import _native, frameworks
+from fastcollate.collation import causal
+from fastcollate.collation.base import Collator, move_last
+from fastcollate.collation.joining import Boundaries
 from fastcollate.collation.needs import Needs
+from fastcollate.collation.notices import MASK_THE_PADDING, PROMPT_MASKS, TOKENIZE_AGAIN
+from fastcollate.collation.pad_options import Task, joined_options
+from fastcollate.errors import RowError
 from fastcollate.options import count
+from fastcollate.protocols import Column, Columns, Framework, Rows
 
 __all__ = ["DataCollatorForLanguageModeling", "DataCollatorForPreference", "DataCollatorForReward"]
+
+_SFT = Task("sequence", only=("labels",), is_long=True, reports_dropped=True)
+# trl rounds the count of flash attention's offsets up, so that a compiled model sees few shapes.
+_BETWEEN_DOCUMENTS = Boundaries(0, "counted", seq_idx=True, offsets_multiple=16)
+_PADDING = Boundaries(None, mask="padding")
+_PADDING_AND_POSITIONS = Boundaries(0, "zero", mask="padding")
+_KEEP_IT = "Use DataCollatorWithFlattening(keep_columns=[NAME]), or remove it"
 
 
 @dataclass
@@ -46,13 +61,52 @@ class DataCollatorForLanguageModeling(Collator):
             "packed" if self.padding_free else "padded",
             reads=("seq_lengths",),
             width=width,
+            reads_packs=bool(self.padding_free),
             objective="causal",
         )
 
-    def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
-        flags = bool(self.padding_free), bool(self.return_position_ids)
-        multiple = _multiple(self.pad_to_multiple_of)
-        return _native.pad_sft(rows, framework, self.pad_token_id, multiple, *flags)
+    def _columns(self, rows: Rows, framework: Framework) -> Columns:
+        joining = None, not self.padding_free, False, self.pad_token_id
+        options = joined_options(joining, None, None, _multiple(self.pad_to_multiple_of))
+        placed = _native.place(rows, options, framework, _SFT)
+        columns = placed.columns
+        if (notes := placed.notes) is not None:
+            self._report(notes, has_labels=columns.get("labels") is not None)
+        has_boundaries = self.padding_free or placed.has_packs
+        causal.label_joined(placed, -100 if has_boundaries else None)
+        move_last(columns, "labels")
+        padding = _PADDING_AND_POSITIONS if self.return_position_ids else _PADDING
+        _native.add_boundaries(placed, _BETWEEN_DOCUMENTS if has_boundaries else padding, framework)
+        move_last(columns, "seq_idx")
+        return columns
+
+    def _report(self, notes: _native.Notes, has_labels: bool) -> None:
+        for name in notes.dropped:
+            if name in PROMPT_MASKS and not has_labels:
+                raise RowError(
+                    "the rows have this mask but no 'labels', so the loss would cover the prompt "
+                    "too; add labels that are -100 where it is 0, or remove it",
+                    column=name,
+                )
+        self._report_padding(notes, MASK_THE_PADDING)
+        self._report_dropped(notes.dropped, _KEEP_IT)
+
+    @staticmethod
+    def get_position_ids_from_packed_seq_lengths(
+        batch_seq_lengths: Iterable[Sequence[int]],
+    ) -> list[Column]:
+        """A torch tensor for each pack, in which each document counts from 0.
+
+        >>> import torch
+        >>> DataCollatorForLanguageModeling.get_position_ids_from_packed_seq_lengths([[2, 1], [3]])
+        [tensor([0, 1, 0]), tensor([0, 1, 2])]
+        """
+        wrap, positions = frameworks.wrapper("pt"), []
+        for pack in batch_seq_lengths:
+            lengths = np.array([count("each length", n, least=0) for n in pack], np.int64)
+            starts = np.repeat(np.cumsum(lengths) - lengths, lengths)
+            positions.append(wrap(np.arange(len(starts)) - starts))
+        return positions
 
 
 @dataclass
@@ -76,7 +130,7 @@ class DataCollatorForPreference(Collator):
     def _needs(self) -> Needs:
         return Needs("padded", width=(True, None, None, _multiple(self.pad_to_multiple_of)))
 
-    def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
+    def _columns(self, rows: Rows, framework: Framework) -> Columns:
         cut = None
         if self.max_length is not None:
             if (mode := self.truncation_mode) not in ("keep_start", "keep_end"):
@@ -85,7 +139,9 @@ class DataCollatorForPreference(Collator):
                 )
             cut = count("max_length", self.max_length), mode == "keep_end"
         multiple = _multiple(self.pad_to_multiple_of)
-        return _native.pad_pairs(rows, framework, self.pad_token_id, multiple, True, cut)
+        return _reported(
+            _native.place_pairs(rows, framework, self.pad_token_id, multiple, True, cut), self
+        )
 
 
 @dataclass
@@ -107,9 +163,18 @@ class DataCollatorForReward(Collator):
     def _needs(self) -> Needs:
         return Needs("padded", width=(True, None, None, _multiple(self.pad_to_multiple_of)))
 
-    def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
+    def _columns(self, rows: Rows, framework: Framework) -> Columns:
         multiple = _multiple(self.pad_to_multiple_of)
-        return _native.pad_pairs(rows, framework, self.pad_token_id, multiple, False, None)
+        return _reported(
+            _native.place_pairs(rows, framework, self.pad_token_id, multiple, False, None), self
+        )
+
+
+def _reported(placed: _native.Placed, collator: Collator) -> Columns:
+    if (notes := placed.notes) is not None:
+        collator._report_padding(notes, TOKENIZE_AGAIN)
+        collator._report_unlabelled(notes.unlabelled_rows)
+    return placed.columns
 
 
 def _multiple(pad_to_multiple_of: int | None) -> int:

@@ -62,8 +62,8 @@ def test_a_ragged_column_of_its_own_needs_a_pad_value(bert):
     ],
 )
 def test_a_known_column_is_padded_in_a_batch_of_one_row(bert, name, pad):
-    batch = padded(bert, {"input_ids": [[7, 8]], name: [[1, 1]]}, pad_to_multiple_of=3)
-    assert batch[name] == [[1, 1, pad]]
+    batch = padded(bert, {"input_ids": [[7, 8]], name: [[1, 2]]}, pad_to_multiple_of=3)
+    assert batch[name] == [[1, 2, pad]]
 
 
 @pytest.mark.parametrize("name", ["scores", "labels"])

@@ -284,7 +284,7 @@ def test_a_mask_between_tokens_is_stacked(bert):
     [
         name
         for name in fastcollate.__all__
-        if "DataCollator" in name and hasattr(transformers, name)
+        if "DataCollator" in name and name != "DataCollator" and hasattr(transformers, name)
     ],
 )
 def test_fields_come_in_transformers_order_and_only_ours_are_keyword_only(name):

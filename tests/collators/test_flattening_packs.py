@@ -95,7 +95,9 @@ def test_a_dense_batch_has_a_line_for_each_pack(packs, spare, kind):
             for at, token in enumerate(document)
         ]
         lengths += [*map(len, documents), capacity - len(tokens)]
-        tokens += [(1000, -100, 2, 0)] * (capacity - len(tokens))
+        # Padding counts up as far as the longest document does, and at least once.
+        last = max(2, *(len(document) for documents in packs for document in documents)) - 1
+        tokens += [(1000, -100, min(at, last) + 2, 0) for at in range(capacity - len(tokens))]
         names = "input_ids", "labels", "position_ids", "segment_ids"
         assert list(zip(*(batch[name][line] for name in names), strict=True)) == tokens
         segments = np.array([token[3] for token in tokens])

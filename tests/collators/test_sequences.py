@@ -174,10 +174,10 @@ def test_an_encoder_learns_to_match_pairs_that_come_from_a_worker(bert):
 def test_a_known_column_stays_with_the_plain_ids_whatever_a_group_is_called(
     left_bert, wrap, group, column, output, pad
 ):
-    row = {"input_ids": [7, 8, 9], column: [0, 1, 1], f"{group}input_ids": [8, 9]}
+    row = {"input_ids": [7, 8, 9], column: [0, 1, 2], f"{group}input_ids": [8, 9]}
     rows = [{n: wrap(cell) for n, cell in row.items()}] if wrap else pa.Table.from_pylist([row])
     batch = DataCollatorWithPadding(left_bert, pad_to_multiple_of=4, return_tensors="np")(rows)
-    assert batch[output].tolist() == [[pad, 0, 1, 1]]
+    assert batch[output].tolist() == [[pad, 0, 1, 2]]
     assert batch[f"{group}input_ids"].tolist() == [[0, 0, 8, 9]]
 
 

@@ -10,7 +10,20 @@ from reference import shared, values
 
 torch = pytest.importorskip("torch")
 
-DTYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split()
+DTYPES = [
+    "bool",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "float16",
+    "float32",
+    "float64",
+]
 
 
 @pytest.fixture(params=["default", "padding", "seq2seq", "flattening"])
@@ -74,7 +87,9 @@ def test_a_tensor_whose_storage_was_freed_is_refused(collate, form, dtype, keep,
 @pytest.mark.parametrize("row", [0, 1])
 @pytest.mark.parametrize("start", [0, 2])
 def test_a_functionalized_tensor_is_refused(collate, start, row):
-    with pytest.raises(fc.RowError, match=f"row {row}, column 'input_ids': a tensor with no memory"):
+    with pytest.raises(
+        fc.RowError, match=f"row {row}, column 'input_ids': a tensor with no memory"
+    ):
         collate(torch._to_functional_tensor(torch.arange(3 + start))[start:], row)
 
 

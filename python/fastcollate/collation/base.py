@@ -1,14 +1,15 @@
-"""What all collators share: the choice of framework, and warnings given once."""
+"""What all collators share: the choice of framework."""
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 from fastcollate import frameworks
 from fastcollate.collation.needs import Needs
+from fastcollate.collation.notices import Reporter
 from fastcollate.errors import RowError
 from fastcollate.frameworks.batch import Batch
+from fastcollate.protocols import Columns, Framework, Rows
 from fastcollate.sources.arrow_rows import ArrowRows
 
 _CALLS = {"pt": "torch_call", "np": "numpy_call", "tf": "tf_call", "jax": "jax_call"}
@@ -27,40 +28,40 @@ class DataCollatorMixin:
 
     return_tensors: Any
 
-    def __call__(self, features: Any, return_tensors: str | None = None) -> Any:
+    def __call__(self, features: Rows, return_tensors: str | None = None) -> Any:
         chosen = self.return_tensors if return_tensors is None else return_tensors
         if chosen == "pt":
             return self.torch_call(features)  # type: ignore[attr-defined]
         return self._call_for(chosen, features)
 
-    def _call_for(self, return_tensors: Any, features: Any) -> Any:
+    def _call_for(self, return_tensors: Any, features: Rows) -> Any:
         return getattr(self, _CALLS[frameworks.name_of(return_tensors)])(features)
 
 
-class Collator(DataCollatorMixin):
+class Collator(DataCollatorMixin, Reporter):
     """Serves every framework from one `_columns`.
 
     It has no `__init__` or `__post_init__`, since users' dataclasses replace both. Private
     methods avoid names such as `_pad` and `_collate`, which users give to helpers of their own.
     """
 
-    def torch_call(self, features: Any) -> Batch:
+    def torch_call(self, features: Rows) -> Batch:
         """The batch as torch tensors. An override serves this framework only."""
         return self._finished_batch(features, "pt")
 
-    def numpy_call(self, features: Any) -> Batch:
+    def numpy_call(self, features: Rows) -> Batch:
         """The batch as NumPy arrays."""
         return self._finished_batch(features, "np")
 
-    def tf_call(self, features: Any) -> Batch:
+    def tf_call(self, features: Rows) -> Batch:
         """The batch as TensorFlow tensors."""
         return self._finished_batch(features, "tf")
 
-    def jax_call(self, features: Any) -> Batch:
+    def jax_call(self, features: Rows) -> Batch:
         """The batch as JAX arrays."""
         return self._finished_batch(features, "jax")
 
-    def _finished_batch(self, rows: Any, framework: str) -> Batch:
+    def _finished_batch(self, rows: Rows, framework: Framework) -> Batch:
         try:
             return frameworks.deliver(self._columns(rows, framework), framework)
         except RowError as error:
@@ -68,7 +69,7 @@ class Collator(DataCollatorMixin):
                 rows.locate(error)
             raise
 
-    def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
+    def _columns(self, rows: Rows, framework: Framework) -> Columns:
         """The batch as NumPy arrays in the framework's dtypes."""
         raise NotImplementedError
 
@@ -76,15 +77,8 @@ class Collator(DataCollatorMixin):
         """What `Loader` and `attach` must know to plan this collator's batches."""
         raise NotImplementedError
 
-    def _warn_once(self, topic: str, message: str) -> None:
-        warned = vars(self).setdefault("_warned", set())
-        if topic not in warned:
-            warnings.warn(message, stacklevel=2)
-            # Not reached if warnings are errors, so that a failed call changes nothing.
-            warned.add(topic)
 
-
-def move_last(columns: dict[str, Any], name: str, new_name: str | None = None) -> None:
+def move_last(columns: Columns, name: str, new_name: str | None = None) -> None:
     """Makes a column the last one, if there is one of that name."""
     if name in columns:
         columns[new_name or name] = columns.pop(name)

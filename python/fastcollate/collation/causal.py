@@ -2,44 +2,41 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from fastcollate import _native
-from fastcollate.collation.pad_options import Warn
-
-PROMPT_MASKS = ("assistant_masks", "completion_mask")
-
-
-def prompt_notice(name: str) -> str:
-    return (
-        f"column {name!r} does not affect the labels, so the loss covers the prompt too. "
-        f"Pass loss_mask={name!r} to train only where it is 1, or remove the column"
-    )
+from fastcollate.collation.notices import PROMPT_MASKS as PROMPT_MASKS
+from fastcollate.collation.notices import REMOVE_PADDING, Reporter
+from fastcollate.collation.notices import prompt_notice as prompt_notice
+from fastcollate.errors import RowError
+from fastcollate.protocols import Column, Columns
 
 
 def label(
-    padded: _native.Padded,
-    pad_id: int | None,
+    placed: _native.Placed,
+    pad_id: float | None,
     keep_labels: bool | None,
     loss_mask: str | None,
-    warn: Warn,
+    reporter: Reporter,
 ) -> None:
     """Sets `labels`. Ids equal to `pad_id` get none; if that is `None`, the padding gets none."""
-    columns = padded.columns
+    columns = placed.columns
     given = columns.get("labels")
     is_kept = bool(keep_labels) and given is not None
-    loser = None if is_kept else _native.causal_labels(padded, pad_id)
+    row_with_hidden_label, row_with_learnt_padding = (
+        (None, None) if is_kept else _native.causal_labels(placed, pad_id)
+    )
+    if placed.shares_lines:
+        _native.hide_first_labels(placed, -100)
     if loss_mask is not None:
-        _native.hide_labels(padded, loss_mask)
+        _native.hide_labels(placed, loss_mask)
         del columns[loss_mask]
 
     # Where transformers would refuse the batch, we do too: any result would be a guess.
     def object_to(name: str, notice: str) -> None:
-        if name in padded.ragged:
-            raise ValueError(notice)
-        warn(name, notice)
+        if name in placed.ragged:
+            raise RowError(notice.removeprefix(f"column {name!r} "), column=name)
+        reporter._warn_once(name, notice)
 
     if given is not None and keep_labels is None and _says_more(given, columns):
         object_to(
@@ -50,15 +47,35 @@ def label(
     for name in PROMPT_MASKS if loss_mask is None else ():
         if name in columns and not (is_kept and _is_applied(columns[name], given)):
             object_to(name, prompt_notice(name))
-    if loser is not None:
-        warn(
+    if row_with_learnt_padding is not None:
+        reporter._warn_of_learnt_padding(row_with_learnt_padding, REMOVE_PADDING)
+    if row_with_hidden_label is not None:
+        reporter._warn_once(
             "keep_eos",
-            f"row {loser} has a real token equal to the pad token, and it gets no label. If that "
-            "is the EOS token, the model won't learn to stop: pass keep_eos=True",
+            f"row {row_with_hidden_label} has a real token equal to the pad token, and it gets no "
+            "label. If that is the EOS token, the model won't learn to stop: pass keep_eos=True",
         )
 
 
-def _says_more(given: Any, columns: dict[str, Any]) -> bool:
+def label_joined(
+    placed: _native.Placed, separator: int | None, loss_mask: str | None = None
+) -> None:
+    """Keeps the rows' labels, or else copies the ids. Each document's first gets `separator`."""
+    columns = placed.columns
+    if loss_mask is not None and loss_mask not in columns:
+        raise RowError("missing, but loss_mask needs it", 0, loss_mask)
+    if (labels := columns.get("labels")) is None:
+        _native.causal_labels(placed, None)
+    elif labels.ndim == 1:
+        # A class for each row or document.
+        return
+    if loss_mask is not None:
+        _native.hide_labels(placed, loss_mask)
+    if separator is not None:
+        _native.hide_first_labels(placed, separator)
+
+
+def _says_more(given: Column, columns: Columns) -> bool:
     """Whether the rows' labels hold anything that the ids and the new labels don't."""
     ids = columns["input_ids"]
     if getattr(given, "shape", None) != ids.shape:
@@ -66,5 +83,5 @@ def _says_more(given: Any, columns: dict[str, Any]) -> bool:
     return not ((given == ids) | (given == columns["labels"])).all()
 
 
-def _is_applied(mask: Any, labels: Any) -> bool:
+def _is_applied(mask: Column, labels: Column) -> bool:
     return np.shape(mask) == labels.shape and bool((labels[mask == 0] == -100).all())

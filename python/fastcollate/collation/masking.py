@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 from fastcollate.options import count, probability
+from fastcollate.protocols import Tokenizer
 
 
 class Masking(NamedTuple):
@@ -13,11 +14,24 @@ class Masking(NamedTuple):
     masked: float
     random: float
     at_least: int
-    # "tokens", "markers" (the vocabulary's), "budget" (BERT's), "word_ids" or "offset_mapping".
+    # "tokens", "markers" (the vocabulary's), "word_ids" or "offset_mapping".
     words: str
+    # Whether words are taken while they fit a share of the length, as for BERT, or each by chance.
+    has_budget: bool
 
 
-def masking_of(collator: Any, words: str) -> Masking:
+class MaskingFields(Protocol):
+    tokenizer: Tokenizer
+    mlm_probability: float | None
+    mask_replace_prob: float
+    random_replace_prob: float
+    min_masked: int
+
+
+WORD_COLUMNS = ("word_ids", "offset_mapping")
+
+
+def masking_of(collator: MaskingFields, words: str, has_budget: bool = False) -> Masking:
     """The collator's fields as they are now, checked."""
     return Masking(
         mask_id(collator.tokenizer),
@@ -25,10 +39,11 @@ def masking_of(collator: Any, words: str) -> Masking:
         *replacement(collator.mask_replace_prob, collator.random_replace_prob),
         count("min_masked", collator.min_masked, least=0),
         words,
+        has_budget,
     )
 
 
-def mask_id(tokenizer: Any) -> int:
+def mask_id(tokenizer: Tokenizer) -> int:
     index = getattr(tokenizer, "mask_token_id", None)
     if index is None:
         raise ValueError(
@@ -38,7 +53,7 @@ def mask_id(tokenizer: Any) -> int:
     return int(index)
 
 
-def replacement(masked: Any, random: Any) -> tuple[float, float]:
+def replacement(masked: float, random: float) -> tuple[float, float]:
     shares = probability("mask_replace_prob", masked), probability("random_replace_prob", random)
     if sum(shares) > 1:
         raise ValueError("mask_replace_prob and random_replace_prob add up to more than 1")

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
 from fastcollate import _native, frameworks
-from fastcollate.collation import vocabulary
-from fastcollate.collation.base import Collator
+from fastcollate.collation import hooks, vocabulary
 from fastcollate.collation.draws import Draws
 from fastcollate.collation.needs import Needs
-from fastcollate.collation.pad_options import PadOptions, PadValues, Task, pad_options_of
-from fastcollate.collation.padder import pad_rows
+from fastcollate.collation.pad_options import PadOptions, Task, pad_options_of
+from fastcollate.collation.padder import TokenizerCollator, place
 from fastcollate.collation.seeds import MaskStream
-from fastcollate.collation.traits import eos_id_of
+from fastcollate.collation.traits import eos_id_of, pad_roles
 from fastcollate.frameworks.batch import Batch
+from fastcollate.protocols import Columns, Framework, PadValues, Row, Rows, Tokenizer
 
 T = TypeVar("T")
 
@@ -26,15 +27,10 @@ _NOT_PICKLED = ("_cache", "generator")
 _HOOKS = {"pt": "torch_mask_tokens", "np": "numpy_mask_tokens"}
 
 
-class ObjectiveCollator(Collator):
-    """Pads rows for a kernel to label. A subclass declares these fields, and has `_columns`."""
+class ObjectiveCollator(TokenizerCollator):
+    """Places documents for a kernel to label. A subclass has the fields and `_columns`."""
 
-    tokenizer: Any
-    pad_to_multiple_of: int | None
-    pad_to_buckets: Sequence[int] | None
-    columns: Sequence[str] | None
-
-    def _layout_with(
+    def _pad_options(
         self, pad_values: PadValues | None = None, loss_mask: str | None = None
     ) -> PadOptions:
         return pad_options_of(
@@ -45,23 +41,34 @@ class ObjectiveCollator(Collator):
             pad_values=pad_values,
             fields=self.columns,
             loss_mask=loss_mask,
+            removes_padding=self.remove_padding,
+            join=None if (layout := self._packed()) is None else layout._joining,
         )
 
     def _needs(self) -> Needs:
-        options = self._layout_with()
-        return Needs("padded", options.main, options.fields, width=options.width)
+        return replace(super()._needs(), reads_packs=True)
 
-    def _padded_rows(
-        self, rows: Any, layout: PadOptions, framework: str, task: Task, is_long: bool = False
-    ) -> _native.Padded:
-        warn = self._warn_once
-        return pad_rows(self.tokenizer, rows, layout, framework, warn, task, None, is_long)
+    def _placed(
+        self, rows: Rows, options: PadOptions, framework: Framework, task: Task
+    ) -> _native.Placed:
+        return place(self.tokenizer, rows, options, framework, self, task)
 
-    def _finished_batch(self, rows: Any, framework: str) -> Batch:
+    def _warn_of_no_mask(self, placed: _native.Placed, advice: str) -> None:
+        """For a collator that returns no attention mask, as in transformers."""
+        notes, name = placed.notes, type(self).__name__
+        if placed.shares_lines:
+            return
+        if placed.has_padding or (notes is not None and notes.came_padded):
+            self._warn_once(
+                "attention_mask",
+                f"{name} returns no attention_mask, so the model attends to the padding. {advice}",
+            )
+
+    def _finished_batch(self, rows: Rows, framework: Framework) -> Batch:
         batch = super()._finished_batch(rows, framework)
         # Bare rows on an accelerator give a batch there, as in transformers.
         if framework == "pt" and (type(rows) in (list, tuple) or hasattr(rows, "is_cpu")):
-            first = rows[0]
+            first: Row = rows[0]  # type: ignore[index]
             if type(first) is not dict and not getattr(first, "is_cpu", True):
                 batch.to(first.device)
         return batch
@@ -84,19 +91,21 @@ class ObjectiveCollator(Collator):
         return {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
 
 
-def trimmed(padded: _native.Padded, tokenizer: Any, layout: PadOptions) -> _native.Padded:
+def trimmed(placed: _native.Placed, tokenizer: Tokenizer, pad_id: float | None) -> _native.Placed:
     """Takes pad ids for padding in rows that came with no mask, unless they may be an EOS."""
-    if padded.has_own_mask or layout.pad_id in (None, eos_id_of(tokenizer)):
-        return padded
-    return _native.trim(padded, layout.pad_id, layout.is_left)
+    notes = placed.notes
+    is_clean = notes is None or notes.attended is None
+    if is_clean or placed.has_own_mask or pad_id is None or pad_id == eos_id_of(tokenizer):
+        return placed
+    return _native.trim(placed, int(pad_id), pad_roles(tokenizer)[0])
 
 
-def long_of(framework: str) -> np.dtype[Any]:
+def long_of(framework: Framework) -> np.dtype[Any]:
     """The widest integers that the framework takes."""
     return np.dtype(np.int32 if framework == "jax" else np.int64)
 
 
-def widen(columns: dict[str, Any], framework: str) -> np.dtype[Any] | None:
+def widen(columns: Columns, framework: Framework) -> np.dtype[Any] | None:
     """Gives the ids a type that the kernels have. Returns the one they had, if that was another."""
     ids = columns["input_ids"]
     if ids.dtype.kind == "i" and ids.itemsize >= 4:
@@ -148,7 +157,7 @@ class RandomCollator(ObjectiveCollator):
         """Continues from a `state_dict()` of a collator with the same seed."""
         self._stream.load_state_dict(state)
 
-    def _with_draws(self, framework: str, kernel: Callable[[Draws], None]) -> None:
+    def _with_draws(self, framework: Framework, kernel: Callable[[Draws], None]) -> None:
         """Calls `kernel` with the next batch's random numbers, which are put back if it fails."""
         self._stream.spend(framework, self.per_example, kernel)
 
@@ -159,19 +168,33 @@ class RandomCollator(ObjectiveCollator):
             lambda: vocabulary.describe(self.tokenizer, with_words),
         )
 
-    def _overridden_hook(self, framework: str, base: type) -> Any:
+    def _overridden_hook(
+        self, framework: Framework, base: type, has_words: bool = False
+    ) -> Callable[..., Any] | None:
         """A subclass's own `torch_mask_tokens` or `numpy_mask_tokens`, if it has one.
 
         It is about to be called, so `generator` is made ready for it.
         """
+        if type(self) is not base:
+            self._warn_of_ignored_hooks(has_words, framework == "tf")
         if framework not in _HOOKS:
             return None
-        hook = getattr(self, _HOOKS[framework])
+        hook: Callable[..., Any] = getattr(self, _HOOKS[framework])
         if getattr(hook, "__func__", None) is getattr(base, _HOOKS[framework]):
             return None
         if self.seed is not None:
             self.create_rng(framework)
         return hook
+
+    def _warn_of_ignored_hooks(self, has_words: bool, is_tensorflow: bool) -> None:
+        cls: type = type(self)
+        for name in hooks.ignored_overrides(cls, has_words, is_tensorflow):
+            instead = "tf_call" if is_tensorflow else "torch_mask_tokens or numpy_mask_tokens"
+            self._warn_once(
+                f"hook {name}",
+                f"{cls.__name__} overrides {name}, which fastcollate never calls; "
+                f"override {instead} instead",
+            )
 
     def get_generator(self, seed: int, return_tensors: str | None = None) -> Any:
         """The framework's own generator for a seed: torch's for `"pt"`, and else NumPy's."""

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
-from fastcollate import _native
-from fastcollate.collation.pad_options import PadOptions, Task
+from fastcollate import _native, known_columns
+from fastcollate.collation.pad_options import ANY, LONGEST, PadOptions, Task
 from fastcollate.collation.traits import BASE, home_of
+from fastcollate.errors import RowError
+from fastcollate.protocols import Cell, Column, Columns, Framework, Rows, Tokenizer
 
-Columns = dict[str, list[Any]]
+# Each column's cells.
+Lists = dict[str, list[Cell]]
 
 # All that an ordinary tokenizer pads, besides the ids.
-STANDARD = ("attention_mask", "token_type_ids", "special_tokens_mask")
-_LABELLED = ("tagging", "sequences", "decoding")
+STANDARD = known_columns.names("Tokenizer")
+_MARKS = ("seq_lengths", "position_ids")
 
 
-def is_overridden(tokenizer: Any) -> bool:
+def is_overridden(tokenizer: Tokenizer) -> bool:
     cls, attributes = type(tokenizer), getattr(tokenizer, "__dict__", ())
     return (
         "pad" in attributes
@@ -30,91 +32,116 @@ def is_overridden(tokenizer: Any) -> bool:
 
 
 @lru_cache(maxsize=64)
-def _differ_from_stock(pad: Any, pad_one: Any) -> bool:
+def _differ_from_stock(pad: object, pad_one: object) -> bool:
     return pad is not None and any(m is not None and home_of(m) != BASE for m in (pad, pad_one))
 
 
-def is_called_for(rows: Any, task: Task) -> bool:
-    """transformers' objectives pad by themselves where they use nothing but the ids."""
-    if task in ("any", *_LABELLED):
-        return True
-    is_bare = type(rows) in (list, tuple) and len(rows) > 0 and hasattr(rows[0], "__len__")
-    return task != "ids_only" and not (is_bare and not isinstance(rows[0], Mapping))
+def is_called_for(rows: Rows, options: PadOptions, task: Task) -> bool:
+    """Not for joined lines. And transformers' objectives pad by themselves where they use nothing
+    but the ids.
+    """
+    if options.joining is not None or task.only is not None:
+        return False
+    first = (
+        rows[0] if isinstance(rows, list | tuple) and type(rows) in (list, tuple) and rows else {}
+    )
+    return not task.has_objective or isinstance(first, Mapping) or not hasattr(first, "__len__")
 
 
 def _call(
-    tokenizer: Any, columns: Columns, layout: PadOptions, tensors: Any, **options: Any
-) -> dict[str, Any]:
+    tokenizer: Tokenizer,
+    columns: Lists,
+    options: PadOptions,
+    tensors: str | None,
+    **arguments: object,
+) -> Columns:
     """Calls the tokenizer's `pad`, with our options put in its terms."""
-    pads, fixed, buckets, multiple = layout.width
+    pads, fixed, buckets, multiple = options.width
     kind = type(tokenizer).__name__
-    if layout.main in (layout.pad_values or ()):
-        raise ValueError(f"a {kind} pads {layout.main} itself; take it out of pad_values")
+    if options.ids in (options.pad_values or ()):
+        raise ValueError(f"a {kind} pads {options.ids} itself; take it out of pad_values")
+    if options.unpadding is not None:
+        raise ValueError(
+            f"a {kind} pads in its own way, which remove_padding=True can't follow; "
+            "tokenize without padding"
+        )
     if buckets is not None:
-        fixed = _pad_beside(columns, {}, layout, "np").columns[layout.main].shape[1]
+        fixed = _pad_beside(columns, {"": [0] * len(columns[options.ids])}, options, "np").width
+    pad = getattr(tokenizer, "pad")  # noqa: B009
     length = fixed
-    if layout.cut is not None:
-        if buckets is not None or "truncation" not in inspect.signature(tokenizer.pad).parameters:
+    if options.cut is not None:
+        if buckets is not None or "truncation" not in inspect.signature(pad).parameters:
             raise ValueError(
                 f"a {kind} pads in its own way, which truncation=True can't follow; "
                 "truncate when you tokenize"
             )
-        length, options["truncation"] = layout.cut[0], True
+        length, arguments["truncation"] = options.cut[0], True
     rows = zip(*columns.values(), strict=True)
     return dict(
-        tokenizer.pad(
+        pad(
             [dict(zip(columns, cells, strict=True)) for cells in rows],
             padding="max_length" if fixed is not None else pads,
             max_length=length,
             pad_to_multiple_of=multiple if multiple > 1 else None,
             return_tensors=tensors,
-            **options,
+            **arguments,
         )
     )
 
 
 def call_as_given(
-    tokenizer: Any, columns: Columns, layout: PadOptions, **options: Any
-) -> dict[str, Any]:
+    tokenizer: Tokenizer, columns: Lists, options: PadOptions, **arguments: object
+) -> Columns:
     """For `return_tensors=None`. Row 0 decides the container, and with lists all must be lists."""
-    if _are_tokens(columns, layout) and isinstance(columns[layout.main][0], list | tuple):
-        columns = _as_lists(columns, layout.main)
-    return _call(tokenizer, columns, layout, None, **options)
+    if _are_tokens(columns, options) and isinstance(columns[options.ids][0], list | tuple):
+        columns = _as_lists(columns, options.ids)
+    return _call(tokenizer, columns, options, None, **arguments)
 
 
 def pad_rows(
-    tokenizer: Any,
-    rows: Any,
-    layout: PadOptions,
-    framework: str,
-    task: Task,
-    label_pad: int | None = None,
-    **options: Any,
-) -> _native.Padded:
+    tokenizer: Tokenizer,
+    rows: Rows,
+    options: PadOptions,
+    framework: Framework,
+    task: Task = ANY,
+    **arguments: object,
+) -> _native.Placed:
     """The tokenizer pads what it knows, and our rules take the columns that it leaves alone."""
-    columns = _native.columns(rows, layout.fields, layout.main)
-    labels = "label" if "label" in columns and task in _LABELLED else "labels"
-    kept = {*(layout.pad_values or ()), layout.loss_mask, None if task == "any" else labels}
+    columns = _native.columns(rows, options.fields, options.ids)
+    is_labelled = task.labels != "any"
+    labels = "label" if "label" in columns and is_labelled and not task.has_objective else "labels"
+    kept = {*(options.pad_values or ()), options.loss_mask, labels if is_labelled else None}
     theirs = {
         name: cells
         for name, cells in columns.items()
-        if name == layout.main or not (name in kept or isinstance(cells[0], str | None))
+        if name == options.ids or not (name in kept or isinstance(cells[0], str | None))
     }
-    if are_tokens := _are_tokens(columns, layout):
+    if are_tokens := _are_tokens(columns, options):
         # Our checks first, since a tokenizer pads a mask of any length without a word.
         masks = {name: cells for name, cells in theirs.items() if name in STANDARD}
-        _pad_beside(columns, masks, layout._replace(width=(True, None, None, 1)), "np")
-        theirs = _as_lists(theirs, layout.main)
-        result = _call(tokenizer, theirs, layout, None, **options)
+        marks = {name: columns[name] for name in _MARKS if task.has_objective and name in columns}
+        checking = Task(has_objective=task.has_objective)
+        checked = _pad_beside(
+            columns, masks | marks, options._replace(width=LONGEST), "np", checking
+        )
+        if checked.has_packs:
+            raise RowError(
+                f"the rows are packs, which a {type(tokenizer).__name__} would pad in its own way "
+                "as single documents; pass layout=fastcollate.Packed(), or unpacked rows",
+                column=next(iter(marks)),
+            )
+        theirs = _as_lists(theirs, options.ids)
+        result = _call(tokenizer, theirs, options, None, **arguments)
         result = {
             name: cells
             for name, cells in result.items()
-            if name in (layout.main, *STANDARD) or _sizes(cells) != _sizes(theirs.get(name, []))
+            if name in (options.ids, *STANDARD) or _sizes(cells) != _sizes(theirs.get(name, []))
         }
     else:
-        result = _call(tokenizer, theirs, layout, "pt" if framework == "pt" else "np", **options)
+        theirs = {name: list(map(_without_bfloat16, cells)) for name, cells in theirs.items()}
+        result = _call(tokenizer, theirs, options, "pt" if framework == "pt" else "np", **arguments)
     # transformers 4.57 gives TensorFlow int64 in every column of a tagged batch.
-    is_long = task == "tagging" and labels in columns
+    is_long = task.labels == "per token" and not task.has_objective and labels in columns
     result = {name: _adopt(name, column, framework, is_long) for name, column in result.items()}
 
     ours = {
@@ -122,28 +149,34 @@ def pad_rows(
         for name, cells in columns.items()
         if name not in result and (are_tokens or name not in theirs)
     }
-    if not ours:
-        return _native.Padded({name: result[name] for name in columns | result if name in result})
-    if task not in ("sequences", "decoding") and are_tokens:
-        layout = layout._replace(width=(True, result[layout.main].shape[1], None, 1))
+    # With nothing left to pad, the rows are still looked at, unless the tokenizer cut them.
+    if not ours and not (are_tokens and result[options.ids].shape[1] >= (checked.width or 0)):
+        return _native.Placed({name: result[name] for name in columns | result if name in result})
+    if task.labels not in ("sequence", "decoded") and are_tokens:
+        options = options._replace(width=(True, result[options.ids].shape[1], None, 1))
     if are_tokens and "attention_mask" in columns:
         ours["attention_mask"] = columns["attention_mask"]
-    beside = _pad_beside(columns, ours, layout, framework, task, label_pad)
+    beside = _pad_beside(columns, ours, options, framework, task)
     whole = beside.columns | result
     return beside.with_columns({name: whole[name] for name in columns | result if name in whole})
 
 
-def _are_tokens(columns: Columns, layout: PadOptions) -> bool:
+def _are_tokens(columns: Lists, options: PadOptions) -> bool:
     """Whether the main input is ids, and not sound or frames."""
-    if layout.main not in columns:
-        raise ValueError(f"row 0, column {layout.main!r}: missing; the rows have {list(columns)}")
-    return layout.main == "input_ids"
+    if options.ids not in columns:
+        raise RowError(f"missing; the rows have {list(columns)}", 0, options.ids)
+    return options.ids == "input_ids"
 
 
-def _as_lists(columns: Columns, main: str) -> Columns:
+def _without_bfloat16(cell: Cell) -> Cell:
+    """Feature extractors pad in NumPy, which lacks that type."""
+    return cell.float() if str(getattr(cell, "dtype", None)) == "torch.bfloat16" else cell
+
+
+def _as_lists(columns: Lists, main: str) -> Lists:
     """Tokenizers pad by adding lists, which to an array is arithmetic."""
 
-    def plain(cell: Any) -> Any:
+    def plain(cell: Cell) -> Cell:
         if hasattr(cell, "tolist"):
             return cell.tolist()
         return list(cell) if isinstance(cell, tuple) else cell
@@ -157,15 +190,15 @@ def _as_lists(columns: Columns, main: str) -> Columns:
     return lists
 
 
-def _sizes(cells: Any) -> list[int | None]:
+def _sizes(cells: Sequence[Cell]) -> list[int | None]:
     is_sized = (getattr(cell, "ndim", isinstance(cell, list | tuple)) for cell in cells)
     return [len(cell) if sized else None for cell, sized in zip(cells, is_sized, strict=True)]
 
 
-def _adopt(name: str, column: Any, framework: str, is_long: bool) -> Any:
+def _adopt(name: str, column: Column, framework: Framework, is_long: bool) -> Column:
     """The column in memory of our own, as kernels and frameworks need it."""
     if getattr(column, "dtype", None) is np.dtype(object):
-        raise ValueError(f"column {name!r}: the tokenizer left it ragged; name it in pad_values")
+        raise RowError("the tokenizer left it ragged; name it in pad_values", column=name)
     array = _native.cast(name, column, framework)
     if framework != "tf" or array.dtype.kind == "b":
         return array
@@ -175,16 +208,16 @@ def _adopt(name: str, column: Any, framework: str, is_long: bool) -> Any:
 
 
 def _pad_beside(
-    columns: Columns,
-    ours: Columns,
-    layout: PadOptions,
-    framework: str,
-    task: Task = "any",
-    label_pad: int | None = None,
-) -> _native.Padded:
-    """Pads `ours` beside the real ids, or beside blanks as long as the rows' sounds."""
-    ids = columns[layout.main]
-    if not _are_tokens(columns, layout):
-        ids = [np.zeros(len(frames), bool) for frames in ids]
-    layout = layout._replace(pad_id=0, adds_mask=False, fields=None)
-    return _native.pad_columns({layout.main: ids, **ours}, layout, framework, task, label_pad)
+    columns: Lists,
+    ours: Lists,
+    options: PadOptions,
+    framework: Framework,
+    task: Task = ANY,
+) -> _native.Placed:
+    """Pads `ours` beside the real ids, or beside the rows' sounds."""
+    ids = columns[options.ids]
+    options = options._replace(adds_mask=False, fields=None, unpadding=None)
+    if not _are_tokens(columns, options):
+        return _native.place_without_ids(ours, options, framework, task, list(map(len, ids)))
+    options = options._replace(pad_id=options.pad_id or 0)
+    return _native.place({options.ids: ids, **ours}, options, framework, task)

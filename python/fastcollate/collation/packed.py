@@ -5,6 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from fastcollate.collation.joining import joining_of, mask_dtype_name
+from fastcollate.collation.pad_options import Joining
+from fastcollate.options import integer
+
 
 @dataclass(frozen=True, kw_only=True)
 class Packed:
@@ -42,3 +46,26 @@ class Packed:
     return_seq_idx: bool = False
     return_segment_ids: bool = False
     pad_token_id: int | None = None
+
+    def __post_init__(self) -> None:
+        self._joining(None)
+        mask_dtype_name(self.mask_dtype)
+        integer("position_ids_start", self.position_ids_start)
+
+    def _joining(self, tokenizer_pad_id: int | None) -> Joining:
+        chosen = self.pad_token_id
+        return joining_of(self, (tokenizer_pad_id or 0) if chosen is None else chosen)
+
+
+def refuse(layout: object, reason: str) -> None:
+    if layout is not None:
+        raise ValueError(
+            f"this objective has no packed layout, since {reason}; leave out layout=, and each "
+            "document of a pack gets a line of its own"
+        )
+
+
+def checked(layout: object) -> Packed | None:
+    if layout is None or isinstance(layout, Packed):
+        return layout
+    raise ValueError(f"layout must be fastcollate.Packed(...), or None to pad, not {layout!r}")

@@ -1,61 +1,87 @@
-"""Pads rows for a tokenizer: in Rust, unless the tokenizer has its own way."""
+"""Places rows for a tokenizer: in Rust, unless the tokenizer pads in its own way."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from fastcollate import _native
-from fastcollate.collation import own_pad
+from fastcollate.collation import joining, own_pad
 from fastcollate.collation.base import Collator
 from fastcollate.collation.needs import Needs
-from fastcollate.collation.pad_options import PadOptions, PadValues, Task, Warn, pad_options_of
+from fastcollate.collation.notices import REMOVE_PADDING, TOKENIZE_AGAIN, Reporter
+from fastcollate.collation.packed import Packed
+from fastcollate.collation.pad_options import ANY, Padding, PadOptions, Task, pad_options_of
+from fastcollate.protocols import Framework, PadValues, Rows, Tokenizer
 
 
-def pad_rows(
-    tokenizer: Any,
-    rows: Any,
-    layout: PadOptions,
-    framework: str,
-    warn: Warn,
-    task: Task = "any",
-    label_pad: int | None = None,
-    is_long: bool = False,
-) -> _native.Padded:
-    if own_pad.is_overridden(tokenizer) and own_pad.is_called_for(rows, task):
-        padded = own_pad.pad_rows(tokenizer, rows, layout, framework, task, label_pad)
+def place(
+    tokenizer: Tokenizer,
+    rows: Rows,
+    options: PadOptions,
+    framework: Framework,
+    reporter: Reporter,
+    task: Task = ANY,
+) -> _native.Placed:
+    if own_pad.is_overridden(tokenizer) and own_pad.is_called_for(rows, options, task):
+        placed = own_pad.pad_rows(tokenizer, rows, options, framework, task)
     else:
-        padded = _native.pad_columns(rows, layout, framework, task, label_pad, is_long)
-    warn_of_ambiguous(padded, layout, warn)
-    return padded
+        placed = _native.place(rows, options, framework, task)
+    report(placed, tokenizer, options, reporter)
+    return placed
 
 
-def warn_of_ambiguous(padded: _native.Padded, layout: PadOptions, warn: Warn) -> None:
-    for name in padded.ambiguous:
-        warn(
-            f"column {name}",
-            f"column {name!r} is as long as {layout.main} in every row, and was stacked while "
-            f"{layout.main} was padded. Pass pad_values={{{name!r}: 0}} if it has a value for "
-            f"each token, or pad_values={{{name!r}: None}} if not",
-        )
+def report(
+    placed: _native.Placed, tokenizer: Tokenizer, options: PadOptions, reporter: Reporter
+) -> None:
+    if (notes := placed.notes) is None:
+        return
+    if options.unpadding is None:
+        has_mask = placed.shares_lines or "attention_mask" in placed.columns
+        reporter._report_padding(notes, padding_advice(tokenizer), tokenizer, has_mask)
+    reporter._report_columns(notes, options)
 
 
-class PaddingCollator(Collator):
-    """A collator with transformers' padding fields and ours.
+def padding_advice(tokenizer: Tokenizer) -> str:
+    return TOKENIZE_AGAIN if own_pad.is_overridden(tokenizer) else REMOVE_PADDING
 
-    Each dataclass declares them itself, so that they come in transformers' order.
+
+class TokenizerCollator(Collator):
+    """A collator that takes its pad token and its side from a tokenizer.
+
+    Each dataclass declares its fields itself, so that they come in transformers' order.
     """
 
-    tokenizer: Any
-    padding: Any
-    max_length: int | None
+    tokenizer: Tokenizer
     pad_to_multiple_of: int | None
-    truncation: bool
     pad_to_buckets: Sequence[int] | None
-    pad_values: PadValues | None
     columns: Sequence[str] | None
+    remove_padding: bool
 
-    def _layout(self, padder: Any = None) -> PadOptions:
+    def _pad_options(self) -> PadOptions:
+        raise NotImplementedError
+
+    def _packed(self) -> Packed | None:
+        """The layout, in a collator that can have one."""
+        return None
+
+    def _needs(self) -> Needs:
+        options = self._pad_options()
+        cut = None if options.cut is None else options.cut[0]
+        if options.joining is None:
+            return Needs("padded", options.ids, options.fields, width=options.width, cut=cut)
+        width = joining.line_width(options.joining, options.width[3])
+        return Needs("packed", options.ids, options.fields, width=width, cut=cut, reads_packs=True)
+
+
+class PaddingCollator(TokenizerCollator):
+    """A collator with transformers' padding fields and ours."""
+
+    padding: Padding
+    max_length: int | None
+    truncation: bool
+    pad_values: PadValues | None
+
+    def _pad_options(self, padder: Tokenizer | None = None) -> PadOptions:
         """For the tokenizer, or for another `padder` that has its attributes."""
         return pad_options_of(
             self.tokenizer if padder is None else padder,
@@ -67,15 +93,8 @@ class PaddingCollator(Collator):
             self.pad_to_buckets,
             self.pad_values,
             self.columns,
+            None,
+            self.remove_padding,
+            "" in self._token_labels,
+            None if (layout := self._packed()) is None else layout._joining,
         )
-
-    def _needs(self) -> Needs:
-        options = self._layout()
-        cut = None if options.cut is None else options.cut[0]
-        return Needs("padded", options.main, options.fields, width=options.width, cut=cut)
-
-    def _padded_rows(
-        self, rows: Any, framework: str, task: Task, label_pad: int | None = None
-    ) -> dict[str, Any]:
-        layout, warn = self._layout(), self._warn_once
-        return pad_rows(self.tokenizer, rows, layout, framework, warn, task, label_pad).columns

@@ -2,46 +2,41 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from fastcollate import _native
-from fastcollate.collation.pad_options import PadOptions, Task
+from fastcollate.collation.pad_options import ANY, LONGEST, PadOptions, Task
+from fastcollate.protocols import Cell, Columns, Framework, Rows
 from fastcollate.sources.arrow import in_place
 from fastcollate.sources.arrow_rows import PickedRows
-
-# Stands in for the ids where columns have none to follow.
-_NO_IDS = "no ids"
 
 
 class Parts:
     """A batch's columns. Those in Arrow stay there."""
 
-    def __init__(self, rows: Any, layout: PadOptions) -> None:
+    def __init__(self, rows: Rows, options: PadOptions) -> None:
         self._arrow = in_place(rows)
         # Each column's cells, or its position among Arrow's numbers.
-        self.columns: dict[str, Any]
+        self.columns: Columns
         if self._arrow is None:
-            self.columns = _native.columns(rows, layout.fields, layout.main)
-            self._count = len(next(iter(self.columns.values()), ()))
+            self.columns = _native.columns(rows, options.fields, options.ids)
         else:
-            self.columns, self._count = dict(self._arrow[2]), len(self._arrow[1])
-        if self._count == 0 and self.columns:
-            raise ValueError("the batch has no rows")
+            self.columns = dict(self._arrow[2])
+            if len(self._arrow[1]) == 0:
+                raise ValueError("the batch has no rows")
 
-    def batch(self, columns: Mapping[str, Any]) -> Any:
+    def batch(self, columns: Columns) -> Rows:
         """What the extension reads as a batch: any of `self.columns`, under any names."""
         if self._arrow is None:
             return columns
         return PickedRows((*self._arrow[:2], list(columns.items())))
 
-    def cells(self, name: str) -> list[Any]:
+    def cells(self, name: str) -> list[Cell]:
         return _native.columns(self.batch({name: self.columns[name]}), None, name)[name]
 
-    def first(self, name: str) -> Any:
+    def first(self, name: str) -> Cell:
         column = self.columns[name]
         if self._arrow is None or not isinstance(column, int):
             return column[0]
@@ -49,26 +44,16 @@ class Parts:
         return _native.columns(row, None, name)[name][0]
 
     def without_ids(
-        self, columns: Mapping[str, Any], layout: PadOptions, framework: str, task: Task = "any"
-    ) -> dict[str, Any]:
+        self, columns: Columns, options: PadOptions, framework: Framework, task: Task = ANY
+    ) -> _native.Placed:
         """Collates columns that belong to no sequence: class labels, scores, strings."""
         if not columns:
-            return {}
-        layout = layout._replace(
-            main=_NO_IDS, adds_mask=False, width=(True, None, None, 1), cut=None, fields=None
-        )
-        batch = self.batch({**columns, _NO_IDS: [()] * self._count})
-        try:
-            collated = _native.pad_columns(batch, layout, framework, task).columns
-        except ValueError as error:
-            unaligned = f" for 0 {_NO_IDS}; .*(?=pass pad_values)"
-            error.args = (re.sub(unaligned, ", but the rows differ in shape; ", str(error)),)
-            raise
-        del collated[_NO_IDS]
-        return collated
+            return _native.Placed({})
+        options = options._replace(adds_mask=False, width=LONGEST, cut=None, fields=None)
+        return _native.place_without_ids(self.batch(columns), options, framework, task, None)
 
 
-def depth(cell: Any) -> int:
+def depth(cell: Cell) -> int:
     """A cell's number of axes, going by its first items."""
     found = 0
     # The extension refuses deeper cells, such as a list that holds itself.
@@ -80,6 +65,6 @@ def depth(cell: Any) -> int:
     return found + len(getattr(cell, "shape", ()))
 
 
-def _is_ragged_array(cell: Any) -> bool:
+def _is_ragged_array(cell: Cell) -> bool:
     """As the format "numpy" of `datasets` holds sequences of different lengths."""
     return isinstance(cell, np.ndarray) and cell.dtype == object and cell.ndim > 0

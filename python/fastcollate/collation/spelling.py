@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import operator
 import re
-from typing import Any
+from collections.abc import Iterable
+from typing import SupportsIndex
 
 from fastcollate import _native
 from fastcollate.collation.vocabulary import BYTE_LEVEL, SENTENCE_PIECE, WORD_PIECE, marker_style
+from fastcollate.protocols import TextTokenizer
 
 # A byte-level vocabulary prints a visible byte as itself, and numbers the others from U+0100.
 _INVISIBLE = [*range(33), *range(127, 161), 173]
@@ -16,7 +18,7 @@ _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class Speller:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: TextTokenizer) -> None:
         tokens = tokenizer.get_vocab()
         style = marker_style(tokens)
         added = getattr(tokenizer, "added_tokens_decoder", None) or {}
@@ -41,7 +43,11 @@ class Speller:
         # Through the tokenizer, the text is normalised as it is in the rows.
         ids = self._tokenizer.encode(text, add_special_tokens=False)
         unknown = getattr(self._tokenizer, "unk_token", None)
-        if unknown and unknown not in text and self._tokenizer.unk_token_id in ids:
+        if (
+            unknown
+            and unknown not in text
+            and self._tokenizer.convert_tokens_to_ids(unknown) in ids
+        ):
             raise ValueError(
                 f"{name} {text!r} holds text that becomes {unknown}, so other text would match it; "
                 "add it to the tokenizer with add_tokens, or choose another"
@@ -56,7 +62,7 @@ class Speller:
         return self._spelling.marker(spelt)
 
 
-def marker_of_ids(name: str, ids: Any) -> _native.Marker:
+def marker_of_ids(name: str, ids: Iterable[SupportsIndex]) -> _native.Marker:
     try:
         numbers = [operator.index(index) for index in ids]
     except TypeError:

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
 from fastcollate._native import class_version
+from fastcollate.protocols import Tokenizer
 
 BASE = "transformers.tokenization_utils_base"
 # With the homes of tokenizers that have a Rust backend, in transformers 4 and in 5.
@@ -23,7 +23,7 @@ _CONVERT, _CONVERT_ONE = "convert_tokens_to_ids", "_convert_token_to_id_with_add
 _SPECIAL = ("pad_token", "pad_token_id", "eos_token", "eos_token_id")
 
 
-def traits_of(tokenizer: Any) -> tuple[Any, Any, Any, Sequence[str]]:
+def traits_of(tokenizer: Tokenizer) -> tuple[int | None, int, str, Sequence[str]]:
     """`pad_token_id`, `pad_token_type_id`, `padding_side` and `model_input_names`."""
     pad_id = _stock_id(tokenizer, "pad_token", "pad_token_id")
     if pad_id is not None:
@@ -40,12 +40,32 @@ def traits_of(tokenizer: Any) -> tuple[Any, Any, Any, Sequence[str]]:
     )
 
 
-def eos_id_of(tokenizer: Any) -> Any:
+def eos_id_of(tokenizer: Tokenizer) -> int | None:
     eos_id = _stock_id(tokenizer, "eos_token", "eos_token_id")
     return getattr(tokenizer, "eos_token_id", None) if eos_id is None else eos_id
 
 
-def _stock_id(tokenizer: Any, name: str, id_name: str) -> Any:
+def pad_roles(tokenizer: Tokenizer) -> tuple[bool, bool]:
+    """Whether the pad token also begins texts, and whether it also ends them."""
+
+    def is_pad(*roles: str) -> bool:
+        return pad_id in [getattr(tokenizer, f"{role}_token_id", None) for role in roles]
+
+    pad_id = traits_of(tokenizer)[0]
+    return is_pad("bos", "cls"), is_pad("eos", "sep")
+
+
+def has_other_role(tokenizer: Tokenizer) -> bool:
+    """Whether a row that was never padded may begin or end with the pad token."""
+    pad_id = traits_of(tokenizer)[0]
+    return (
+        pad_id == eos_id_of(tokenizer)
+        or pad_id == getattr(tokenizer, "unk_token_id", None)
+        or any(pad_roles(tokenizer))
+    )
+
+
+def _stock_id(tokenizer: Tokenizer, name: str, id_name: str) -> int | None:
     """A special token's id, or `None` where the tokenizer must be asked."""
     cls: type = type(tokenizer)
     if _is_stock(cls, class_version(cls)):
@@ -54,13 +74,14 @@ def _stock_id(tokenizer: Any, name: str, id_name: str) -> Any:
             token = own["_special_tokens_map"][name]
             is_patched = id_name in own or _CONVERT in own or _CONVERT_ONE in own
             if token and not is_patched:
-                return own["_tokenizer"].token_to_id(str(token))
+                index: int | None = own["_tokenizer"].token_to_id(str(token))
+                return index
         except KeyError:
             pass
     return None
 
 
-def _pad_id(tokenizer: Any) -> Any:
+def _pad_id(tokenizer: Tokenizer) -> int | None:
     try:
         pad_id = tokenizer.pad_token_id
     except AttributeError:
@@ -73,7 +94,7 @@ def _pad_id(tokenizer: Any) -> Any:
     return None if pad_id is None or pad_id < 0 else pad_id
 
 
-def home_of(method: Any) -> str | None:
+def home_of(method: object) -> str | None:
     """The module that defines a function. A wrapper copies `__module__`, but not the globals."""
     name: str | None = getattr(method, "__globals__", {}).get("__name__")
     return name
@@ -83,7 +104,7 @@ def home_of(method: Any) -> str | None:
 def _is_stock(cls: type, version: int) -> bool:
     """`version` makes a class that was patched a new key. A class may have none, which is 0."""
 
-    def found(name: str) -> Any:
+    def found(name: str) -> object:
         return getattr(cls, name, None)
 
     return (

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sized
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
+
+from fastcollate.protocols import TextTokenizer, Tokenizer
 
 # As in the core's `Vocabulary`.
 SPECIAL, CONTINUES, ENDS_WORD = 1, 2, 4
@@ -22,7 +24,7 @@ class Vocabulary(NamedTuple):
     ordinary: NDArray[np.uint32]
 
 
-def signature(tokenizer: Any) -> Hashable:
+def signature(tokenizer: Tokenizer) -> Hashable:
     """Changes whenever the vocabulary or its special tokens do.
 
     `len(tokenizer)` would be the obvious part, but takes milliseconds in tokenizers 0.22.
@@ -39,11 +41,11 @@ def signature(tokenizer: Any) -> Hashable:
     )
 
 
-def _size(tokenizer: Any) -> int:
-    return len(tokenizer) if hasattr(tokenizer, "__len__") else int(tokenizer.vocab_size)
+def _size(tokenizer: Tokenizer) -> int:
+    return len(tokenizer) if isinstance(tokenizer, Sized) else int(getattr(tokenizer, "vocab_size"))  # noqa: B009
 
 
-def _added_special_ids(added: dict[int, Any] | None) -> list[int]:
+def _added_special_ids(added: dict[int, object] | None) -> list[int]:
     return [index for index, token in (added or {}).items() if getattr(token, "special", False)]
 
 
@@ -57,24 +59,35 @@ def marker_style(tokens: dict[str, int]) -> str | None:
     return style if counts[style] else None
 
 
-def describe(tokenizer: Any, with_words: bool) -> Vocabulary:
+def describe(tokenizer: Tokenizer, with_words: bool) -> Vocabulary:
     added = getattr(tokenizer, "added_tokens_decoder", None) or {}
     special = [*getattr(tokenizer, "all_special_ids", ()), *_added_special_ids(added)]
     special += [getattr(tokenizer, name, None) for name in ("pad_token_id", "mask_token_id")]
     special = [index for index in special if index is not None and index >= 0]
     size = _size(tokenizer)
-    tokens = tokenizer.get_vocab() if with_words else {}
+    tokens = cast(TextTokenizer, tokenizer).get_vocab() if with_words else {}
     flags = np.zeros(max([size - 1, *special, *added, *tokens.values()]) + 1, np.uint8)
     if with_words:
-        _mark_words(flags, tokens)
+        _mark_words(flags, tokens, _is_word_piece(tokenizer))
         flags[list(added)] = ENDS_WORD
     flags[special] = SPECIAL
     ordinary = np.flatnonzero(flags[:size] & SPECIAL == 0)
     return Vocabulary(flags, (ordinary if len(ordinary) else np.arange(size)).astype(np.uint32))
 
 
-def _mark_words(flags: NDArray[np.uint8], tokens: dict[str, int]) -> None:
-    style = marker_style(tokens)
+def marks_words(tokenizer: TextTokenizer) -> bool:
+    return _is_word_piece(tokenizer) or marker_style(tokenizer.get_vocab()) is not None
+
+
+def _is_word_piece(tokenizer: Tokenizer) -> bool:
+    model = getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None)
+    prefix = getattr(model, "continuing_subword_prefix", None)
+    return prefix == WORD_PIECE or hasattr(tokenizer, "wordpiece_tokenizer")
+
+
+def _mark_words(flags: NDArray[np.uint8], tokens: dict[str, int], is_word_piece: bool) -> None:
+    # In a WordPiece vocabulary with no "##", as one of characters, each token is a word.
+    style = WORD_PIECE if is_word_piece else marker_style(tokens)
     if style is None:
         raise ValueError(
             "the vocabulary marks no words with '##', 'Ġ' or '▁'; "

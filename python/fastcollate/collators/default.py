@@ -4,19 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 import numpy as np
 
 from fastcollate import _native, frameworks
 from fastcollate.collation.base import Collator
 from fastcollate.collation.needs import Needs
+from fastcollate.collation.notices import Reporter
 from fastcollate.collation.pad_options import field_names
+from fastcollate.errors import RowError
 from fastcollate.frameworks.batch import Batch
+from fastcollate.protocols import Cell, Columns, Framework, Rows
+
+_PAD_FIRST = "pad the rows, or use DataCollatorWithPadding"
+_IGNORE_PADDING = (
+    "Set those labels to -100, or use DataCollatorForSeq2Seq(tokenizer, remove_padding=True)"
+)
 
 
 def default_data_collator(
-    features: Any,
+    features: Rows,
     return_tensors: str = "pt",
     *,
     keep_strings: bool = False,
@@ -28,7 +35,27 @@ def default_data_collator(
     array([0, 1])
     """
     framework = frameworks.name_of(return_tensors)
-    return frameworks.deliver(_stack(features, columns, framework, keep_strings), framework)
+    stacked = _stack(features, columns, framework, keep_strings, Reporter())
+    return frameworks.deliver(stacked, framework)
+
+
+def torch_default_data_collator(features: Rows) -> Batch:
+    """`default_data_collator` for torch.
+
+    >>> import torch
+    >>> torch_default_data_collator([{"x": [1, 2]}]).x
+    tensor([[1, 2]])
+    """
+    return default_data_collator(features, "pt")
+
+
+def numpy_default_data_collator(features: Rows) -> Batch:
+    """`default_data_collator` for NumPy.
+
+    >>> numpy_default_data_collator([{"x": [1, 2]}]).x
+    array([[1, 2]])
+    """
+    return default_data_collator(features, "np")
 
 
 @dataclass
@@ -48,16 +75,22 @@ class DefaultDataCollator(Collator):
     def _needs(self) -> Needs:
         return Needs("stacked", fields=self.columns)
 
-    def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
-        return _stack(rows, self.columns, framework, self.keep_strings)
+    def _columns(self, rows: Rows, framework: Framework) -> Columns:
+        return _stack(rows, self.columns, framework, self.keep_strings, self)
 
 
 def _stack(
-    rows: Any, fields: Sequence[str] | None, framework: str, strings: bool
-) -> dict[str, Any]:
-    columns = _native.stack(
-        rows, None if fields is None else field_names(fields), framework, bool(strings)
-    )
+    rows: Rows,
+    fields: Sequence[str] | None,
+    framework: Framework,
+    strings: bool,
+    reporter: Reporter,
+) -> Columns:
+    names = None if fields is None else field_names(fields)
+    placed = _native.stack(rows, names, framework, bool(strings), _PAD_FIRST)
+    if (notes := placed.notes) is not None:
+        reporter._report_padding(notes, _IGNORE_PADDING)
+    columns = placed.columns
     # Rust hands back the arrays and tensors that it has no type for, or that are on a GPU.
     for name, cells in columns.items():
         if type(cells) is not list or not hasattr(cells[0], "dtype"):
@@ -72,11 +105,9 @@ def _stack(
     return columns
 
 
-def _of_one_shape(name: str, cells: list[Any]) -> list[Any]:
+def _of_one_shape(name: str, cells: list[Cell]) -> list[Cell]:
     for row, cell in enumerate(cells):
         if np.shape(cell) != np.shape(cells[0]):
-            raise ValueError(
-                f"row {row}, column {name!r}: shape {tuple(np.shape(cell))}, but row 0 has "
-                f"{tuple(np.shape(cells[0]))}; pad the rows, or use DataCollatorWithPadding"
-            )
+            found, first = tuple(np.shape(cell)), tuple(np.shape(cells[0]))
+            raise RowError(f"shape {found}, but row 0 has {first}; {_PAD_FIRST}", row, name)
     return cells

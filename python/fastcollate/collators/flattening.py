@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import lru_cache
 from typing import Any, Literal
 
 from fastcollate import _native
-from fastcollate.collation.causal import PROMPT_MASKS, prompt_notice
+from fastcollate.collation import causal, joining
 from fastcollate.collation.needs import Needs
-from fastcollate.collation.pad_options import field_names
+from fastcollate.collation.notices import MASK_THE_PADDING, PROMPT_MASKS, prompt_notice
+from fastcollate.collation.pad_options import Task, field_names, joined_options
 from fastcollate.collators.default import DefaultDataCollator
-from fastcollate.options import count
+from fastcollate.errors import RowError
+from fastcollate.protocols import Columns, Framework, Rows
+
+_KEEP_IT = "Pass keep_columns=[NAME] if it has a value for each token, or else remove it"
 
 
 @dataclass
@@ -32,8 +38,10 @@ class DataCollatorWithFlattening(DefaultDataCollator):
 
     Beyond transformers' arguments:
         loss_mask: A column that is 0 where the labels are to be -100.
-        block_mask: `"causal"` or `"bidirectional"` adds an additive float32 `attention_mask` of
-            shape (lines, 1, width, width), which keeps documents apart without flash attention.
+        block_mask: `"causal"` or `"bidirectional"` adds an additive `attention_mask` of shape
+            (lines, 1, width, width), which keeps documents apart without flash attention.
+        mask_dtype: The block mask's dtype, as in `Packed`.
+        keep_columns: Further columns to join, such as `token_type_ids`. The rest are left out.
         capacity: The width of the batch. Rows that are not packs fill the lines in order.
         pad_token_id: The id that fills a line up to `capacity`. No document sees it.
         return_segment_ids: Adds `segment_ids`: each line's documents from 1, and padding as 0.
@@ -50,9 +58,11 @@ class DataCollatorWithFlattening(DefaultDataCollator):
     capacity: int | None = None
     pad_token_id: int | None = 0
     return_segment_ids: bool = False
+    mask_dtype: object = None
+    keep_columns: Sequence[str] = ()
 
     def __call__(
-        self, features: Any, return_tensors: str | None = None, separator_id: int | None = None
+        self, features: Rows, return_tensors: str | None = None, separator_id: int | None = None
     ) -> Any:
         if separator_id is None:
             return super().__call__(features, return_tensors)
@@ -63,26 +73,44 @@ class DataCollatorWithFlattening(DefaultDataCollator):
         return super(DataCollatorWithFlattening, other).__call__(features, return_tensors)
 
     def _needs(self) -> Needs:
-        capacity = None if self.capacity is None else count("capacity", self.capacity)
         return Needs(
             "packed",
             fields=self.columns,
-            width=(True, capacity, None, 1),
+            reads=() if self.loss_mask is None else (self.loss_mask,),
+            width=joining.line_width(joining.joining_of(self, self.pad_token_id)),
             reads_packs=True,
             objective="causal",
+            trains_on_prompt="unless labelled" if self.loss_mask is None else "never",
         )
 
-    def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
-        if self.block_mask not in (None, "causal", "bidirectional"):
-            raise ValueError(
-                f"block_mask must be 'causal', 'bidirectional' or None, not {self.block_mask!r}"
-            )
-        is_causal = None if self.block_mask is None else self.block_mask == "causal"
-        capacity = None if self.capacity is None else count("capacity", self.capacity)
-        fields = None if self.columns is None else field_names(self.columns)
-        columns, given = _native.flatten(rows, self, fields, framework, capacity, is_causal)
-        if self.loss_mask is None:
-            for name in PROMPT_MASKS:
-                if name in given:
+    def _columns(self, rows: Rows, framework: Framework) -> Columns:
+        kept = tuple(field_names(self.keep_columns, "keep_columns")) if self.keep_columns else ()
+        loss_mask, pad_id = self.loss_mask, self.pad_token_id
+        options = joined_options(joining.joining_of(self, pad_id), self.columns, loss_mask)
+        placed = _native.place(rows, options, framework, _task(kept, loss_mask, self.keep_strings))
+        columns = placed.columns
+        for name in kept:
+            if name not in columns:
+                raise RowError(
+                    "missing, or made anew for the batch; take it out of keep_columns", 0, name
+                )
+        causal.label_joined(placed, self.separator_id, loss_mask)
+        if (notes := placed.notes) is not None:
+            self._report_padding(notes, MASK_THE_PADDING)
+            self._report_dropped(notes.dropped, _KEEP_IT)
+            for name in notes.dropped if loss_mask is None else ():
+                if name in PROMPT_MASKS:
                     self._warn_once(name, prompt_notice(name))
-        return columns
+        if loss_mask is not None and loss_mask not in kept:
+            del columns[loss_mask]
+        first = {"input_ids": columns.pop("input_ids"), "labels": columns.pop("labels")}
+        last = columns.copy()
+        columns.clear()
+        joining.add_boundaries(placed, self, framework)
+        return first | columns | last
+
+
+@lru_cache(maxsize=64)
+def _task(kept: tuple[str, ...], loss_mask: str | None, keeps_strings: bool) -> Task:
+    only = ("labels", *kept, *([] if loss_mask is None else [loss_mask]))
+    return Task("flattened", -100, False, only, True, bool(keeps_strings), reports_dropped=True)

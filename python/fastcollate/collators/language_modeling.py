@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
@@ -12,15 +12,30 @@ from typing import Any
 import numpy as np
 
 from fastcollate import _native, frameworks
-from fastcollate.collation import causal
-from fastcollate.collation.masking import Masking, masking_of, replacement
+from fastcollate.collation import causal, joining
+from fastcollate.collation.masking import WORD_COLUMNS, Masking, masking_of, replacement
 from fastcollate.collation.needs import Needs
 from fastcollate.collation.objective import RandomCollator, widen
-from fastcollate.collation.pad_options import PadOptions, PadValues, Task
+from fastcollate.collation.packed import Packed, checked
+from fastcollate.collation.pad_options import Task
+from fastcollate.protocols import Array, Column, Columns, Framework, PadValues, Rows, Tokenizer
+
+# transformers 4.57 masks in int64 for TensorFlow, and leaves the other columns in int32.
+_MASKING = Task("replaced", has_objective=True, is_long=True)
+# By `keep_labels`, and by whether the layout is packed.
+_CAUSAL = {
+    (keeps, is_packed): task._replace(has_objective=True, is_long=is_packed)
+    for keeps, task in {
+        None: Task("compared"),
+        True: Task("per token"),
+        False: Task("replaced"),
+    }.items()
+    for is_packed in (False, True)
+}
 
 # The batch that an override of `*_mask_tokens` is working on. Its call to `super()` has no argument
 # for the padding or the words.
-_hooked: ContextVar[_native.Padded | None] = ContextVar("hooked", default=None)
+_hooked: ContextVar[_native.Placed | None] = ContextVar("hooked", default=None)
 
 
 @dataclass
@@ -32,7 +47,7 @@ class DataCollatorForLanguageModeling(RandomCollator):
     [[7, 8], [9, -100]]
     """
 
-    tokenizer: Any
+    tokenizer: Tokenizer
     mlm: bool = True
     whole_word_mask: bool = False
     mlm_probability: float | None = 0.15
@@ -50,6 +65,10 @@ class DataCollatorForLanguageModeling(RandomCollator):
     pad_to_buckets: Sequence[int] | None = None
     pad_values: PadValues | None = None
     columns: Sequence[str] | None = None
+    remove_padding: bool = False
+    layout: Packed | None = None
+    # Accepted for transformers 4. The masks are never made by TensorFlow, so it has no effect.
+    tf_experimental_compile: bool = False
 
     def __post_init__(self) -> None:
         if self.whole_word_mask and not self.mlm:
@@ -71,72 +90,82 @@ class DataCollatorForLanguageModeling(RandomCollator):
             raise ValueError("keep_labels and loss_mask are for causal training; pass mlm=False")
         return masking_of(self, words)
 
-    def _layout(self) -> PadOptions:
-        return self._layout_with(self.pad_values, self.loss_mask)
+    def _packed(self) -> Packed | None:
+        return None if self.layout is None else checked(self.layout)
 
     def _needs(self) -> Needs:
-        return replace(super()._needs(), objective="masked" if self.mlm else "causal")
+        if self.mlm:
+            reads = ("special_tokens_mask", *(WORD_COLUMNS if self.whole_word_mask else ()))
+            return replace(super()._needs(), reads=reads, objective="masked")
+        needs = replace(super()._needs(), objective="causal")
+        if self.loss_mask is not None:
+            return replace(needs, reads=(self.loss_mask,))
+        return replace(needs, trains_on_prompt="unless labelled" if self.keep_labels else "always")
 
-    def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
-        task: Task = "objective_on_labels" if self.keep_labels else "objective"
-        if self.mlm or (self.keep_labels is not None and not self.keep_labels):
-            task = "relabelling"
-        layout = self._layout()
-        # transformers 4.57 masks in int64 for TensorFlow, and leaves the other columns in int32.
-        padded = self._padded_rows(rows, layout, framework, task, is_long=bool(self.mlm))
-        columns = padded.columns
+    def _columns(self, rows: Rows, framework: Framework) -> Columns:
+        options, layout = self._pad_options(self.pad_values, self.loss_mask), self.layout
+        keeps = None if self.keep_labels is None else bool(self.keep_labels)
+        task = _MASKING if self.mlm else _CAUSAL[keeps, layout is not None]
+        placed = self._placed(rows, options, framework, task)
+        columns = placed.columns
         narrow = widen(columns, framework)
         if not self.mlm:
-            pad_id = None if self.keep_eos else layout.pad_id
-            causal.label(padded, pad_id, self.keep_labels, self.loss_mask, self._warn_once)
-        elif hook := self._overridden_hook(framework, DataCollatorForLanguageModeling):
-            self._call_hook(hook, padded, framework)
+            pad_id = None if self.keep_eos else options.pad_id
+            causal.label(placed, pad_id, keeps, self.loss_mask, self)
+        elif hook := self._overridden_hook(
+            framework, DataCollatorForLanguageModeling, self.whole_word_mask
+        ):
+            self._call_hook(hook, placed, framework)
             narrow = None
         else:
-            self._mask_padded(padded, framework)
+            self._mask_placed(placed, framework)
+        if layout is not None:
+            joining.add_boundaries(placed, layout, framework)
         columns.pop("special_tokens_mask", None)
         columns.pop("offset_mapping", None)
         if narrow is not None and narrow.kind == "i":
             self._restore(columns, narrow, framework)
         return columns
 
-    def _restore(self, columns: dict[str, Any], dtype: np.dtype[Any], framework: str) -> None:
+    def _restore(self, columns: Columns, dtype: np.dtype[Any], framework: Framework) -> None:
         """Gives bare rows their small dtype back, if no mask could ever overflow it."""
         if not self.mlm or len(self._vocabulary(False).flags) - 1 <= np.iinfo(dtype).max:
             for name in ("input_ids", "labels"):
                 columns[name] = _native.cast(name, columns[name], framework, dtype)
 
-    def _words(self, columns: dict[str, Any]) -> str:
+    def _words(self, columns: Columns) -> str:
         if not self.whole_word_mask:
             return "tokens"
-        return next((name for name in ("word_ids", "offset_mapping") if name in columns), "markers")
+        return next((name for name in WORD_COLUMNS if name in columns), "markers")
 
-    def _mask_padded(self, padded: _native.Padded, framework: str) -> None:
-        masking = self._masking(self._words(padded.columns))
-        known = self._vocabulary(masking.words in ("markers", "budget"))
+    def _mask_placed(self, placed: _native.Placed, framework: Framework) -> None:
+        masking = self._masking(self._words(placed.columns))
+        known = self._vocabulary(masking.words == "markers")
         self._with_draws(
-            framework, lambda draws: _native.mask_tokens(padded, masking, known, draws)
+            framework, lambda draws: _native.mask_tokens(placed, masking, known, draws)
         )
         if masking.words == "word_ids":
-            del padded.columns["word_ids"]
+            del placed.columns["word_ids"]
 
     def torch_mask_tokens(
-        self, inputs: Any, special_tokens_mask: Any = None, offset_mapping: Any = None
-    ) -> tuple[Any, Any]:
+        self, inputs: Column, special_tokens_mask: Column = None, offset_mapping: Column = None
+    ) -> tuple[Column, Column]:
         """Masks padded ids in place, and returns them with their labels. May be overridden."""
         ids, labels = self._mask_array(inputs, special_tokens_mask, offset_mapping, "pt")
         wrap = frameworks.wrapper("pt")
         return inputs.copy_(wrap(ids)), wrap(labels).to(inputs)
 
     def numpy_mask_tokens(
-        self, inputs: Any, special_tokens_mask: Any = None, offset_mapping: Any = None
-    ) -> tuple[Any, Any]:
+        self, inputs: Column, special_tokens_mask: Column = None, offset_mapping: Column = None
+    ) -> tuple[Column, Column]:
         """`torch_mask_tokens` for NumPy."""
         ids, labels = self._mask_array(inputs, special_tokens_mask, offset_mapping, "np")
         inputs[...] = ids
         return inputs, labels.astype(inputs.dtype, copy=False)
 
-    def _mask_array(self, ids: Any, special: Any, offsets: Any, framework: str) -> tuple[Any, Any]:
+    def _mask_array(
+        self, ids: Column, special: Column, offsets: Column, framework: Framework
+    ) -> tuple[Array, Array]:
         given = _native.cast("input_ids", ids, framework)
         if given.dtype.kind != "i" or np.iinfo(given.dtype).max < len(
             self._vocabulary(False).flags
@@ -150,15 +179,20 @@ class DataCollatorForLanguageModeling(RandomCollator):
         columns |= {name: column for name, column in optional.items() if column is not None}
         batch = _hooked.get()
         if batch is None or batch.columns["input_ids"].shape != given.shape:
-            self._mask_padded(_native.Padded(columns), framework)
+            self._mask_placed(_native.Placed(columns), framework)
         else:
             for name in batch.columns.keys() & {"attention_mask", "word_ids"}:
                 columns[name] = batch.columns[name]
-            self._mask_padded(batch.with_columns(columns), framework)
+            self._mask_placed(batch.with_columns(columns), framework)
         return columns["input_ids"].reshape(given.shape), columns["labels"].reshape(given.shape)
 
-    def _call_hook(self, hook: Any, padded: _native.Padded, framework: str) -> None:
-        wrap, columns = frameworks.wrapper(framework), padded.columns
+    def _call_hook(
+        self,
+        hook: Callable[..., tuple[Column, Column]],
+        placed: _native.Placed,
+        framework: Framework,
+    ) -> None:
+        wrap, columns = frameworks.wrapper(framework), placed.columns
         options = {
             name: wrap(columns[name]) if name in columns else None
             for name in ("special_tokens_mask", "offset_mapping")
@@ -169,7 +203,7 @@ class DataCollatorForLanguageModeling(RandomCollator):
             p.name == "offset_mapping" or p.kind is p.VAR_KEYWORD for p in parameters.values()
         ):
             del options["offset_mapping"]
-        token = _hooked.set(padded)
+        token = _hooked.set(placed)
         try:
             columns["input_ids"], columns["labels"] = hook(wrap(columns["input_ids"]), **options)
         finally:

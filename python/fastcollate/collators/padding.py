@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
 
-from fastcollate import _native, frameworks
-from fastcollate.collation import groups, own_pad
+from fastcollate.collation import groups
 from fastcollate.collation.base import move_last
 from fastcollate.collation.needs import Needs
-from fastcollate.collation.pad_options import PadValues
+from fastcollate.collation.pad_options import Padding
 from fastcollate.collation.padder import PaddingCollator
 from fastcollate.frameworks.batch import Batch
 from fastcollate.padding import pad_as_given
+from fastcollate.protocols import Columns, Framework, PadValues, Rows, Tokenizer
 
 
 @dataclass
@@ -33,8 +32,8 @@ class DataCollatorWithPadding(PaddingCollator):
     ([[1]], [[1, 1]])
     """
 
-    tokenizer: Any
-    padding: Any = True
+    tokenizer: Tokenizer
+    padding: Padding = True
     max_length: int | None = None
     pad_to_multiple_of: int | None = None
     return_tensors: str | None = "pt"
@@ -43,35 +42,27 @@ class DataCollatorWithPadding(PaddingCollator):
     pad_to_buckets: Sequence[int] | None = None
     pad_values: PadValues | None = None
     columns: Sequence[str] | None = None
+    remove_padding: bool = False
 
-    def _call_for(self, return_tensors: Any, features: Any) -> Any:
+    def _call_for(self, return_tensors: object, features: Rows) -> Batch | Columns:
         if return_tensors is not None:
-            return super()._call_for(return_tensors, features)
-        rows = list(features) if hasattr(features, "__next__") else features
-        layout = self._layout()
-        if groups.has_groups(rows, layout):
+            batch: Batch = super()._call_for(return_tensors, features)
+            return batch
+        rows = list(features) if isinstance(features, Iterator) else features
+        options = self._pad_options()
+        if groups.has_groups(rows, options):
             return groups.as_lists(self._columns(rows, "np"))
-        return _name_labels(pad_as_given(self.tokenizer, rows, layout, self._warn_once))
-
-    def _finished_batch(self, rows: Any, framework: str) -> Batch:
-        # The shortcut gives the same batch as the general way, or none.
-        if type(rows) is list and not own_pad.is_overridden(self.tokenizer):
-            layout, wrap = self._layout(), frameworks.wrapper(framework)
-            batch = _native.pad_usual(rows, layout, framework, wrap, Batch)
-            if batch is not None:
-                frameworks.introduce()
-                return batch
-        return super()._finished_batch(rows, framework)
+        return _name_labels(pad_as_given(self.tokenizer, rows, options, self))
 
     def _needs(self) -> Needs:
         return replace(super()._needs(), has_groups=True)
 
-    def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
-        layout, warn = self._layout(), self._warn_once
-        return _name_labels(groups.pad_sequences(self.tokenizer, rows, layout, framework, warn))
+    def _columns(self, rows: Rows, framework: Framework) -> Columns:
+        options = self._pad_options()
+        return _name_labels(groups.pad_sequences(self.tokenizer, rows, options, framework, self))
 
 
-def _name_labels(columns: dict[str, Any]) -> dict[str, Any]:
+def _name_labels(columns: Columns) -> Columns:
     move_last(columns, "label", "labels")
     move_last(columns, "label_ids", "labels")
     return columns

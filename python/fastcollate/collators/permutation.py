@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
 
 from fastcollate import _native, frameworks
 from fastcollate.collation.masking import mask_id
 from fastcollate.collation.needs import Needs
 from fastcollate.collation.objective import RandomCollator, long_of
+from fastcollate.collation.packed import refuse
+from fastcollate.collation.pad_options import Task
+from fastcollate.errors import RowError
 from fastcollate.options import count, probability
+from fastcollate.protocols import Column, Columns, Framework, Rows, Tokenizer
 
 _COLUMNS = ("input_ids", "perm_mask", "target_mapping", "labels")
+_TASK = Task(has_objective=True, only=(), is_long=True)
 
 
 @dataclass
@@ -24,7 +28,7 @@ class DataCollatorForPermutationLanguageModeling(RandomCollator):
     (1, 4, 4)
     """
 
-    tokenizer: Any
+    tokenizer: Tokenizer
     plm_probability: float = 1 / 6
     max_span_length: int = 5
     return_tensors: str = "pt"
@@ -34,25 +38,35 @@ class DataCollatorForPermutationLanguageModeling(RandomCollator):
     pad_to_multiple_of: int | None = None
     pad_to_buckets: Sequence[int] | None = None
     columns: Sequence[str] | None = None
+    remove_padding: bool = False
+    layout: None = None
+
+    def __post_init__(self) -> None:
+        self._packed()
+
+    def _packed(self) -> None:
+        refuse(self.layout, "XLNet takes no boundaries between documents")
 
     def _needs(self) -> Needs:
         return replace(super()._needs(), objective="masked")
 
-    def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
-        layout = self._layout_with()
-        padded = self._padded_rows(rows, layout, framework, "ids_only", is_long=True)
+    def _columns(self, rows: Rows, framework: Framework) -> Columns:
+        placed = self._placed(rows, self._pad_options(), framework, _TASK)
+        if (notes := placed.notes) is not None and notes.came_padded:
+            self._warn_of_no_mask(placed, "Pass remove_padding=True to leave less of it")
         if hook := self._overridden_hook(framework, DataCollatorForPermutationLanguageModeling):
-            ids = frameworks.wrapper(framework)(padded.columns["input_ids"])
+            ids = frameworks.wrapper(framework)(placed.columns["input_ids"])
             return dict(zip(_COLUMNS, hook(ids), strict=True))
-        return self._permute(padded, framework)
+        return self._permute(placed, framework)
 
-    def _permute(self, padded: _native.Padded, framework: str) -> dict[str, Any]:
-        columns = padded.columns
+    def _permute(self, placed: _native.Placed, framework: Framework) -> Columns:
+        columns = placed.columns
         ids = columns["input_ids"]
         if ids.shape[-1] % 2:
-            raise ValueError(
-                f"column 'input_ids': the width is {ids.shape[-1]}, but each half of a row must "
-                "get the same order, so it has to be even; pass pad_to_multiple_of=2"
+            raise RowError(
+                f"the width is {ids.shape[-1]}, but each half of a row must get the same order, "
+                "so it has to be even; pass pad_to_multiple_of=2",
+                column="input_ids",
             )
         if probability("plm_probability", self.plm_probability) == 0:
             raise ValueError("plm_probability must be above 0")
@@ -61,17 +75,17 @@ class DataCollatorForPermutationLanguageModeling(RandomCollator):
         span = count("max_span_length", self.max_span_length)
         options = (mask_id(self.tokenizer), float(self.plm_probability), span)
         known = self._vocabulary(with_words=False)
-        self._with_draws(framework, lambda draws: _native.permute(padded, options, known, draws))
+        self._with_draws(framework, lambda draws: _native.permute(placed, options, known, draws))
         return {name: columns[name] for name in _COLUMNS}
 
-    def torch_mask_tokens(self, inputs: Any) -> tuple[Any, ...]:
+    def torch_mask_tokens(self, inputs: Column) -> tuple[Column, ...]:
         """The batch's four columns for padded ids. Override it to change how they are made."""
         return tuple(tensor.to(inputs.device) for tensor in self._permute_array(inputs, "pt"))
 
-    def numpy_mask_tokens(self, inputs: Any) -> tuple[Any, ...]:
+    def numpy_mask_tokens(self, inputs: Column) -> tuple[Column, ...]:
         """`torch_mask_tokens` for NumPy."""
         return self._permute_array(inputs, "np")
 
-    def _permute_array(self, ids: Any, framework: str) -> tuple[Any, ...]:
-        padded = _native.Padded({"input_ids": _native.cast("input_ids", ids, framework)})
-        return tuple(frameworks.deliver(self._permute(padded, framework), framework).values())
+    def _permute_array(self, ids: Column, framework: Framework) -> tuple[Column, ...]:
+        placed = _native.Placed({"input_ids": _native.cast("input_ids", ids, framework)})
+        return tuple(frameworks.deliver(self._permute(placed, framework), framework).values())

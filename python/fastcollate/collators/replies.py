@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from typing import cast
 
 from fastcollate import _native
+from fastcollate.collation import joining
 from fastcollate.collation.needs import Needs
 from fastcollate.collation.objective import ObjectiveCollator, trimmed, widen
-from fastcollate.collation.pad_options import PadValues
+from fastcollate.collation.packed import Packed, checked
+from fastcollate.collation.pad_options import LONGEST, Task
 from fastcollate.collation.spelling import Speller, marker_of_ids
 from fastcollate.collation.traits import eos_id_of
-from fastcollate.collators.flattening import DataCollatorWithFlattening
+from fastcollate.errors import warn
+from fastcollate.protocols import Columns, Framework, PadValues, Rows, TextTokenizer
 
+# Text, or token ids.
+Template = str | Sequence[int]
+
+_PADDED = Task("replaced", has_objective=True)
+_PACKED = _PADDED._replace(is_long=True)
+# `padding_free=True` gives trl's batch, which has no other column of the rows.
+_PADDING_FREE = _PACKED._replace(only=(), reports_dropped=True)
+_FOR_FLASH_ATTENTION = Packed(return_flash_attn_kwargs=True)
+_KEEP_IT = "Pass layout=fastcollate.Packed(return_flash_attn_kwargs=True) to keep it, or remove it"
 _SHOWN_CHARACTERS = 1000
 
 
@@ -23,6 +34,7 @@ class DataCollatorForCompletionOnlyLM(ObjectiveCollator):
     """Labels only what follows `response_template`, up to the next `instruction_template`.
 
     A template is text, which is found however it was tokenized, or a list of token ids.
+    `instruction_template` may be a list of templates, such as the user's and a tool's.
 
     >>> collator = DataCollatorForCompletionOnlyLM("A:", tokenizer=tokenizer, return_tensors="np")
     >>> labels = collator([tokenizer("Q: why? A: because")]).labels
@@ -30,10 +42,10 @@ class DataCollatorForCompletionOnlyLM(ObjectiveCollator):
     ['because', '[SEP]']
     """
 
-    response_template: str | Sequence[int]
-    instruction_template: str | Sequence[int] | None = None
+    response_template: Template
+    instruction_template: Template | Sequence[Template] | None = None
     _: KW_ONLY
-    tokenizer: Any
+    tokenizer: TextTokenizer
     mlm: bool = False
     ignore_index: int = -100
     padding_free: bool = False
@@ -42,20 +54,25 @@ class DataCollatorForCompletionOnlyLM(ObjectiveCollator):
     pad_to_buckets: Sequence[int] | None = None
     pad_values: PadValues | None = None
     columns: Sequence[str] | None = None
+    remove_padding: bool = False
+    layout: Packed | None = None
 
     def __post_init__(self) -> None:
         self._markers()
 
-    def _markers(self) -> tuple[_native.Marker, _native.Marker | None]:
+    def _markers(self) -> tuple[_native.Marker, list[_native.Marker]]:
         if self.mlm:
             raise ValueError("replies are trained causally; pass mlm=False")
-        response, instruction = self.response_template, self.instruction_template
-        return (
-            self._marker("response_template", response),
-            None if instruction is None else self._marker("instruction_template", instruction),
-        )
+        response = self._marker("response_template", self.response_template)
+        given = self.instruction_template
+        if given is None:
+            return response, []
+        if isinstance(given, list | tuple) and given and _is_template(given[0]):
+            names = (f"instruction_template[{number}]" for number in range(len(given)))
+            return response, list(map(self._marker, names, given))
+        return response, [self._marker("instruction_template", cast(Template, given))]
 
-    def _marker(self, name: str, template: str | Sequence[int]) -> _native.Marker:
+    def _marker(self, name: str, template: Template) -> _native.Marker:
         if not isinstance(template, str):
             return marker_of_ids(name, template)
         tokenizer = self.tokenizer
@@ -64,41 +81,45 @@ class DataCollatorForCompletionOnlyLM(ObjectiveCollator):
         )
         return self._cached(name, (speller, template), lambda: speller.marker(name, template))
 
-    def _needs(self) -> Needs:
-        return replace(
-            super()._needs(), layout="packed" if self.padding_free else "padded", objective="causal"
-        )
+    def _packed(self) -> Packed | None:
+        if self.layout is not None:
+            return checked(self.layout)
+        return _FOR_FLASH_ATTENTION if self.padding_free else None
 
-    def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
-        layout = self._layout_with(self.pad_values)
-        used = layout
-        if self.padding_free:
-            used = layout._replace(pad_id=0, adds_mask=True)
-            # Bare rows get no attention mask, and flattening needs one.
-            rows = _native.columns(rows, layout.fields, layout.main)
-        padded = self._padded_rows(rows, used, framework, "relabelling")
-        columns = padded.columns
+    def _needs(self) -> Needs:
+        needs = replace(super()._needs(), objective="causal")
+        return replace(needs, width=LONGEST) if self._packed() is _FOR_FLASH_ATTENTION else needs
+
+    def _columns(self, rows: Rows, framework: Framework) -> Columns:
+        options, layout = self._pad_options(self.pad_values), self._packed()
+        task = _PADDED if layout is None else _PACKED
+        if layout is _FOR_FLASH_ATTENTION:
+            options, task = options._replace(width=LONGEST), _PADDING_FREE
+        placed = self._placed(rows, options, framework, task)
+        if task is _PADDING_FREE and (notes := placed.notes) is not None:
+            self._report_dropped(notes.dropped, _KEEP_IT)
+        columns = placed.columns
         widen(columns, framework)
-        padded = trimmed(padded, self.tokenizer, layout)
-        eos_id = eos_id_of(self.tokenizer)
-        for row, ids in _native.reply_labels(padded, *self._markers(), eos_id, self.ignore_index):
-            self._warn_of_unmarked(row, ids)
+        real, eos_id = trimmed(placed, self.tokenizer, options.pad_id), eos_id_of(self.tokenizer)
+        for row, ids in _native.reply_labels(real, *self._markers(), eos_id, self.ignore_index):
+            self._warn_of_unmarked(row, ids, placed.has_packs)
         columns.pop("special_tokens_mask", None)
         columns.pop("offset_mapping", None)
-        return self._flatten(padded, framework) if self.padding_free else columns
+        # A reply follows its template, so no document's first token has a label to hide.
+        if layout is not None:
+            joining.add_boundaries(placed, layout, framework)
+        return columns
 
-    def _flatten(self, padded: _native.Padded, framework: str) -> dict[str, Any]:
-        options = DataCollatorWithFlattening(
-            return_flash_attn_kwargs=True, separator_id=self.ignore_index
-        )
-        return _native.flatten(padded.columns, options, None, framework, None, None)[0]
-
-    def _warn_of_unmarked(self, row: int, ids: list[int]) -> None:
+    def _warn_of_unmarked(self, row: int, ids: list[int], is_pack: bool) -> None:
         text = self.tokenizer.decode([index for index in ids if 0 <= index < 2**32])
         if len(text) > _SHOWN_CHARACTERS:
             text = f"{text[: _SHOWN_CHARACTERS // 2]} [...] {text[-_SHOWN_CHARACTERS // 2 :]}"
-        warnings.warn(
-            f"row {row} has no response_template {self.response_template!r}, so it gets no loss. "
-            f"It may have been truncated: {text!r}",
-            stacklevel=2,
+        warn(
+            f"{'a document in ' if is_pack else ''}row {row} has no response_template "
+            f"{self.response_template!r}, so it gets no loss. It may have been truncated: {text!r}"
         )
+
+
+def _is_template(item: object) -> bool:
+    """As against one token id."""
+    return bool(getattr(item, "ndim", isinstance(item, str | list | tuple)))

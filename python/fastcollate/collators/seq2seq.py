@@ -8,10 +8,13 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from fastcollate import _native, frameworks
+from fastcollate.collation import joining
 from fastcollate.collation.needs import Needs
-from fastcollate.collation.pad_options import PadValues
-from fastcollate.collation.padder import PaddingCollator
+from fastcollate.collation.packed import Packed, checked
+from fastcollate.collation.pad_options import Padding, Task
+from fastcollate.collation.padder import PaddingCollator, place
 from fastcollate.frameworks.batch import Batch
+from fastcollate.protocols import Array, Column, Columns, Framework, PadValues, Rows, Tokenizer
 
 
 @dataclass
@@ -24,9 +27,9 @@ class DataCollatorForSeq2Seq(PaddingCollator):
     [[1, 2, 3], [4, -100, -100]]
     """
 
-    tokenizer: Any
+    tokenizer: Tokenizer
     model: Any = None
-    padding: Any = True
+    padding: Padding = True
     max_length: int | None = None
     pad_to_multiple_of: int | None = None
     label_pad_token_id: int = -100
@@ -36,8 +39,10 @@ class DataCollatorForSeq2Seq(PaddingCollator):
     pad_to_buckets: Sequence[int] | None = None
     pad_values: PadValues | None = None
     columns: Sequence[str] | None = None
+    remove_padding: bool = False
+    layout: Packed | None = None
 
-    def __call__(self, features: Any, return_tensors: str | None = None) -> Any:
+    def __call__(self, features: Rows, return_tensors: str | None = None) -> Any:
         if return_tensors is not None or self.return_tensors is not None:
             return super().__call__(features, return_tensors)
         # With no framework, transformers gives the inputs as lists and the labels as an array.
@@ -46,20 +51,48 @@ class DataCollatorForSeq2Seq(PaddingCollator):
             for name, column in self.numpy_call(features).items()
         )
 
-    def _needs(self) -> Needs:
-        return replace(super()._needs(), targets=("labels", "label"))
-
-    def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
-        decodes = hasattr(self.model, "prepare_decoder_input_ids_from_labels")
-        columns = self._padded_rows(
-            rows, framework, "decoding" if decodes else "sequences", self.label_pad_token_id
+    def _packed(self) -> Packed | None:
+        if self.layout is None:
+            return None
+        is_encoder_decoder = getattr(
+            getattr(self.model, "config", None), "is_encoder_decoder", False
         )
+        if is_encoder_decoder or hasattr(self.model, "prepare_decoder_input_ids_from_labels"):
+            raise ValueError(
+                "an encoder-decoder can't be packed, since one attention_mask serves its encoder "
+                "and its cross-attention; leave out layout="
+            )
+        return checked(self.layout)
+
+    def _needs(self) -> Needs:
+        needs = super()._needs()
+        return (
+            replace(needs, targets=("labels", "label"))
+            if self.layout is None
+            else replace(needs, objective="causal")
+        )
+
+    def _columns(self, rows: Rows, framework: Framework) -> Columns:
+        decodes, layout = hasattr(self.model, "prepare_decoder_input_ids_from_labels"), self.layout
+        task = Task(
+            "decoded" if decodes else "sequence",
+            self.label_pad_token_id,
+            False,
+            None,
+            layout is not None,
+        )
+        placed = place(self.tokenizer, rows, self._pad_options(), framework, self, task)
+        columns = placed.columns
         labels = columns["labels"] = columns.pop("label" if "label" in columns else "labels", None)
+        if layout is not None:
+            if labels is not None:
+                _native.hide_first_labels(placed, self.label_pad_token_id)
+            joining.add_boundaries(placed, layout, framework)
         if decodes and labels is not None:
             columns["decoder_input_ids"] = self._decoder_inputs(labels, framework)
         return columns
 
-    def _decoder_inputs(self, labels: Any, framework: str) -> Any:
+    def _decoder_inputs(self, labels: Array, framework: Framework) -> Column:
         torch = sys.modules.get("torch")
         takes = "pt" if torch and isinstance(self.model, torch.nn.Module) else framework
         tensor = frameworks.wrapper(takes)(labels)

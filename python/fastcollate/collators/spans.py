@@ -6,17 +6,22 @@ import itertools
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastcollate import _native
 from fastcollate.collation.needs import Needs
+from fastcollate.collation.notices import REMOVE_PADDING
 from fastcollate.collation.objective import RandomCollator, trimmed, widen
-from fastcollate.collation.pad_options import pad_options_of, width_of
+from fastcollate.collation.packed import refuse
+from fastcollate.collation.pad_options import Joining, Task, pad_options_of, width_of
 from fastcollate.collation.traits import eos_id_of
 from fastcollate.options import count
+from fastcollate.protocols import Columns, Framework, Rows, TextTokenizer
+
+_TASK = Task(has_objective=True, only=())
 
 
 class Spans(NamedTuple):
@@ -24,7 +29,8 @@ class Spans(NamedTuple):
     mean_span: float
     sentinels: NDArray[np.int64]
     eos_id: int | None
-    pad_id: int | None
+    appends_eos: bool
+    pad_id: float | None
     is_left: bool
 
 
@@ -36,9 +42,12 @@ class DataCollatorForSpanCorruption(RandomCollator):
     >>> batch = collator([t5_tokenizer("one two three four five")])
     >>> t5_tokenizer.convert_ids_to_tokens(batch.labels[0].tolist())
     ['<extra_id_0>', '▁five', '</s>']
+
+    The input and the labels end with EOS if the row does. `append_eos=True` gives one to the rows
+    that don't, such as the packs of `strategy="wrapped"`.
     """
 
-    tokenizer: Any
+    tokenizer: TextTokenizer
     noise_density: float = 0.15
     mean_span_length: float = 3.0
     _: KW_ONLY
@@ -48,25 +57,34 @@ class DataCollatorForSpanCorruption(RandomCollator):
     per_example: bool = False
     pad_to_buckets: Sequence[int] | None = None
     columns: Sequence[str] | None = None
+    remove_padding: bool = False
+    append_eos: bool = False
+    layout: None = None
 
     def __post_init__(self) -> None:
         self._noise()
         self._sentinels()
+        self._packed()
+
+    def _packed(self) -> None:
+        refuse(self.layout, "one attention_mask serves T5's encoder and its cross-attention")
 
     def raw_length(self, input_length: int, *, eos: bool = True) -> int:
         """The most tokens that a row may have for its input to be `input_length` long.
 
-        Both lengths include the row's final EOS, unless `eos=False` says that it has none.
+        Both lengths include the row's final EOS, unless `eos=False` says that it has none. With
+        `append_eos`, such a row is one token shorter, to leave room for the EOS that it gets.
 
         >>> DataCollatorForSpanCorruption(t5_tokenizer).raw_length(512)
         569
         """
         wanted, noise = count("input_length", input_length), self._noise()
         lengths = range(2**31)
+        gains_eos = bool(self.append_eos) and not eos
         found = bisect_right(
-            lengths, wanted, key=lambda n: _native.corrupted_length(n, eos, *noise)
+            lengths, wanted, key=lambda n: _native.corrupted_length(n, eos or gains_eos, *noise)
         )
-        return found - 1
+        return found - 1 - gains_eos
 
     def _noise(self) -> tuple[float, float]:
         if not 0 < self.noise_density < 1:
@@ -102,20 +120,36 @@ class DataCollatorForSpanCorruption(RandomCollator):
     def _needs(self) -> Needs:
         return replace(super()._needs(), shortens=True, objective="masked")
 
-    def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
-        layout = pad_options_of(self.tokenizer, self._warn_once, fields=self.columns)
-        density, mean_span = self._noise()
-        width = width_of(self.pad_to_multiple_of, self.pad_to_buckets)
-        padded = self._padded_rows(
-            rows, layout._replace(pad_id=0, adds_mask=False), framework, "ids_only"
+    def _columns(self, rows: Rows, framework: Framework) -> Columns:
+        tokenizer, (density, mean_span) = self.tokenizer, self._noise()
+        self._packed()
+        width, eos_id = width_of(self.pad_to_multiple_of, self.pad_to_buckets), eos_id_of(tokenizer)
+        if self.append_eos and eos_id is None:
+            raise ValueError("append_eos=True needs a tokenizer with an eos_token")
+        # The documents are read end to end, since only what they become is placed.
+        options = pad_options_of(
+            tokenizer,
+            self._warn_once,
+            fields=self.columns,
+            removes_padding=self.remove_padding,
+            join=_on_one_line,
         )
-        widen(padded.columns, framework)
-        padded = trimmed(padded, self.tokenizer, layout)
-        # Each of two roundings may add a span.
-        sentinels = self._sentinels(padded.columns["input_ids"].shape[1] * density / mean_span + 2)
-        eos_id = eos_id_of(self.tokenizer)
-        spans = Spans(density, mean_span, sentinels, eos_id, layout.pad_id, layout.is_left)
+        placed = _native.place(rows, options, framework, _TASK)
+        widen(placed.columns, framework)
+        if (notes := placed.notes) is not None and options.pad_id == eos_id:
+            self._report_padding(notes, REMOVE_PADDING)
+        placed = trimmed(placed, tokenizer, options.pad_id)
+        # Each of two roundings may add a span, and so may an EOS.
+        sentinels = self._sentinels((placed.longest or 0) * density / mean_span + 3)
+        appends = bool(self.append_eos)
+        spans = Spans(
+            density, mean_span, sentinels, eos_id, appends, options.pad_id, options.is_left
+        )
         self._with_draws(
-            framework, lambda draws: _native.corrupt_spans(padded, spans, width, draws)
+            framework, lambda draws: _native.corrupt_spans(placed, spans, width, draws)
         )
-        return {name: padded.columns[name] for name in ("input_ids", "attention_mask", "labels")}
+        return {name: placed.columns[name] for name in ("input_ids", "attention_mask", "labels")}
+
+
+def _on_one_line(pad_id: int | None) -> Joining:
+    return None, False, False, pad_id

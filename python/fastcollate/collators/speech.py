@@ -12,10 +12,14 @@ from fastcollate import _native
 from fastcollate.collation import audio
 from fastcollate.collation.base import move_last
 from fastcollate.collation.needs import Needs
-from fastcollate.collation.pad_options import PadOptions, PadValues, width_of
+from fastcollate.collation.notices import REMOVE_PADDING
+from fastcollate.collation.pad_options import ANY, Padding, PadOptions, Task, width_of
 from fastcollate.collation.padder import PaddingCollator
 from fastcollate.collation.parts import Parts, depth
+from fastcollate.collation.traits import pad_roles
+from fastcollate.errors import RowError
 from fastcollate.options import count
+from fastcollate.protocols import Array, Columns, Framework, PadValues, Rows
 
 _WHISPER_START = "<|startoftranscript|>"
 
@@ -40,7 +44,7 @@ class DataCollatorForSpeech(PaddingCollator):
     """
 
     processor: Any
-    padding: Any = True
+    padding: Padding = True
     max_length: int | None = None
     pad_to_multiple_of: int | None = None
     return_tensors: str = "pt"
@@ -50,6 +54,7 @@ class DataCollatorForSpeech(PaddingCollator):
     pad_to_buckets: Sequence[int] | None = None
     pad_values: PadValues | None = None
     columns: Sequence[str] | None = None
+    remove_padding: bool = False
 
     def _needs(self) -> Needs:
         return Needs(
@@ -58,55 +63,82 @@ class DataCollatorForSpeech(PaddingCollator):
             width=width_of(self.pad_to_multiple_of, self.pad_to_buckets),
         )
 
-    def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
+    def _columns(self, rows: Rows, framework: Framework) -> Columns:
         extractor = getattr(self.processor, "feature_extractor", self.processor)
-        layout = self._audio_layout(extractor)
-        parts = Parts(rows, layout)
-        if layout.main not in parts.columns:
-            raise ValueError(
-                f"row 0, column {layout.main!r}: missing; the rows have {list(parts.columns)}. "
-                "Run the processor on them first"
+        options = self._audio_options(extractor)
+        parts = Parts(rows, options)
+        if options.ids not in parts.columns:
+            problem = (
+                f"missing; the rows have {list(parts.columns)}. Run the processor on them first"
             )
-        padded = audio.pad_audio(extractor, parts, layout)
+            raise RowError(problem, 0, options.ids)
+        padded = audio.pad_audio(extractor, parts, options)
         rest = {name: cells for name, cells in parts.columns.items() if name not in padded}
         labels = "label" if "label" in rest else "labels"
         is_text = labels in rest and depth(parts.first(labels)) > 0
         if labels in rest and isinstance(parts.first(labels), str):
-            raise ValueError(f"row 0, column {labels!r}: text, not ids; tokenize it first")
-        padded |= parts.without_ids(rest, layout, framework, "decoding" if is_text else "any")
+            raise RowError("text, not ids; tokenize it first", 0, labels)
+        padded |= self._other_columns(parts, rest, options, framework, is_text)
         if is_text:
-            padded[labels] = self._without_start(padded[labels], labels, framework)
+            self._remove_start(padded, labels, framework)
         columns = {name: padded[name] for name in (*parts.columns, *padded)}
         move_last(columns, labels, "labels")
         return columns
 
-    def _audio_layout(self, extractor: Any) -> PadOptions:
+    def _other_columns(
+        self, parts: Parts, rest: Columns, options: PadOptions, framework: Framework, is_text: bool
+    ) -> Columns:
+        """The labels are the tokenizer's, and so is any padding that they bring."""
+        tokenizer = getattr(self.processor, "tokenizer", None)
+        unpadding = pad_roles(tokenizer) if self.remove_padding and tokenizer else options.unpadding
+        options = options._replace(
+            pad_id=getattr(tokenizer, "pad_token_id", None), unpadding=unpadding
+        )
+        placed = parts.without_ids(rest, options, framework, Task("decoded") if is_text else ANY)
+        if (notes := placed.notes) is not None and not self.remove_padding:
+            self._report_padding(notes, REMOVE_PADDING, tokenizer)
+        return placed.columns
+
+    def _audio_options(self, extractor: Any) -> PadOptions:
         if not hasattr(extractor, "padding_value"):
             raise ValueError(
                 f"a {type(extractor).__name__} has no padding_value; pass a speech processor or "
                 "its feature_extractor"
             )
-        layout = self._layout(extractor)
+        options = self._pad_options(extractor)
         adds_mask = bool(getattr(extractor, "return_attention_mask", False))
-        return layout._replace(pad_id=extractor.padding_value, adds_mask=adds_mask)
+        # An extractor rounds up the length that it cuts to. As a float, silence is no pad token.
+        cut, multiple = options.cut, options.width[3]
+        cut = None if cut is None else (-(-cut[0] // multiple) * multiple, cut[1])
+        value = extractor.padding_value
+        return options._replace(
+            pad_id=None if value is None else float(value), adds_mask=adds_mask, cut=cut
+        )
 
-    def _without_start(self, labels: Any, name: str, framework: str) -> Any:
+    def _remove_start(self, columns: Columns, name: str, framework: Framework) -> None:
+        labels: Array = columns[name]
         if labels.ndim != 2 or labels.size == 0:
-            return labels
+            return
         if self.decoder_start_token_id is None:
             self._warn_of_start(labels[0, 0].item())
-            return labels
+            return
         starts = labels[:, 0] == count("decoder_start_token_id", self.decoder_start_token_id, 0)
         if starts.all():
-            return _native.cast(name, labels[:, 1:], framework, labels.dtype)
-        if starts.any():
-            raise ValueError(
-                f"row {np.argmin(starts)}, column {name!r}: no decoder_start_token_id at the "
-                f"start, but row {np.argmax(starts)} has it; tokenize all rows alike"
+            # The decoder's inputs begin with that token, so they lose their end in its place.
+            kept: dict[str, object] = {name: np.s_[:, 1:], "decoder_attention_mask": np.s_[:, 1:]}
+            kept |= dict.fromkeys(("decoder_input_ids", "decoder_position_ids"), np.s_[:, :-1])
+            for key in kept.keys() & columns.keys():
+                if (column := columns[key]).shape == labels.shape:
+                    columns[key] = _native.cast(key, column[kept[key]], framework, column.dtype)
+        elif starts.any():
+            raise RowError(
+                f"no decoder_start_token_id at the start, but row {np.argmax(starts)} has it; "
+                "tokenize all rows alike",
+                int(np.argmin(starts)),
+                name,
             )
-        return labels
 
-    def _warn_of_start(self, first: Any) -> None:
+    def _warn_of_start(self, first: float) -> None:
         to_id = getattr(getattr(self.processor, "tokenizer", None), "convert_tokens_to_ids", None)
         if to_id is None or to_id(_WHISPER_START) != first:
             return

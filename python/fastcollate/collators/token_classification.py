@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
+from fastcollate.collation import joining
 from fastcollate.collation.base import move_last
-from fastcollate.collation.pad_options import PadValues
-from fastcollate.collation.padder import PaddingCollator
+from fastcollate.collation.packed import Packed, checked
+from fastcollate.collation.pad_options import Padding, Task
+from fastcollate.collation.padder import PaddingCollator, place
+from fastcollate.protocols import Columns, Framework, PadValues, Rows, Tokenizer
 
 
 @dataclass
@@ -21,8 +23,8 @@ class DataCollatorForTokenClassification(PaddingCollator):
     [[1, 2], [3, -100]]
     """
 
-    tokenizer: Any
-    padding: Any = True
+    tokenizer: Tokenizer
+    padding: Padding = True
     max_length: int | None = None
     pad_to_multiple_of: int | None = None
     label_pad_token_id: int = -100
@@ -32,10 +34,19 @@ class DataCollatorForTokenClassification(PaddingCollator):
     pad_to_buckets: Sequence[int] | None = None
     pad_values: PadValues | None = None
     columns: Sequence[str] | None = None
+    remove_padding: bool = False
+    layout: Packed | None = None
 
-    def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
-        columns = self._padded_rows(rows, framework, "tagging", self.label_pad_token_id)
+    def _packed(self) -> Packed | None:
+        return None if self.layout is None else checked(self.layout)
+
+    def _columns(self, rows: Rows, framework: Framework) -> Columns:
+        task = Task("per token", self.label_pad_token_id, False, None, self.layout is not None)
+        placed = place(self.tokenizer, rows, self._pad_options(), framework, self, task)
+        columns = placed.columns
         # For TensorFlow, transformers 4.57 leaves the labels where the rows have them.
         if framework != "tf":
             move_last(columns, "label" if "label" in columns else "labels")
+        if self.layout is not None:
+            joining.add_boundaries(placed, self.layout, framework)
         return columns

@@ -4,13 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from typing import cast
 
 from fastcollate import _native, frameworks
-from fastcollate.collation.masking import masking_of
+from fastcollate.collation import joining, vocabulary
+from fastcollate.collation.masking import WORD_COLUMNS, masking_of
 from fastcollate.collation.needs import Needs
 from fastcollate.collation.objective import RandomCollator, widen
+from fastcollate.collation.packed import Packed, checked
+from fastcollate.collation.pad_options import Task
 from fastcollate.collators.language_modeling import DataCollatorForLanguageModeling
+from fastcollate.protocols import Column, Columns, Framework, Rows, TextTokenizer, Tokenizer
+
+_BY_MARKERS = Task(has_objective=True, only=("chinese_ref",), is_long=True)
+_BY_COLUMN = _BY_MARKERS._replace(only=("chinese_ref", *WORD_COLUMNS))
 
 
 @dataclass
@@ -18,14 +25,14 @@ class DataCollatorForWholeWordMask(RandomCollator):
     """Masks words in random order while they fit `mlm_probability` of the row's length.
 
     A row's `chinese_ref` lists the positions that continue a word. The batch has `input_ids` and
-    `labels` only.
+    `labels` only. If the vocabulary marks no words, the rows need `word_ids` or `offset_mapping`.
 
     >>> collator = DataCollatorForWholeWordMask(tokenizer, return_tensors="np", seed=0)
     >>> int((collator([tokenizer("one two three four five")]).labels != -100).sum())
     1
     """
 
-    tokenizer: Any
+    tokenizer: Tokenizer
     mlm: bool = True
     whole_word_mask: bool = False
     mlm_probability: float | None = 0.15
@@ -40,46 +47,55 @@ class DataCollatorForWholeWordMask(RandomCollator):
     min_masked: int = 0
     pad_to_buckets: Sequence[int] | None = None
     columns: Sequence[str] | None = None
+    remove_padding: bool = False
+    layout: Packed | None = None
 
     def __post_init__(self) -> None:
         self.mlm = self.whole_word_mask = True
-        masking_of(self, "budget")
-        self._vocabulary(with_words=True)
+        masking_of(self, "markers")
+
+    def _packed(self) -> Packed | None:
+        return None if self.layout is None else checked(self.layout)
+
+    def _task(self) -> Task:
+        tokenizer = cast(TextTokenizer, self.tokenizer)
+        marks = self._cached("marks", tokenizer, lambda: vocabulary.marks_words(tokenizer))
+        return _BY_MARKERS if marks else _BY_COLUMN
 
     def _needs(self) -> Needs:
-        return replace(super()._needs(), reads=("chinese_ref",), objective="masked")
+        return replace(super()._needs(), reads=tuple(self._task().only or ()), objective="masked")
 
-    def _columns(self, rows: Any, framework: str) -> dict[str, Any]:
-        layout = self._layout_with({"chinese_ref": -1})
-        padded = self._padded_rows(rows, layout, framework, "ids_only", is_long=True)
-        if padded.has_padding:
-            self._warn_once(
-                "attention_mask",
-                "DataCollatorForWholeWordMask returns no attention_mask, so the model attends to "
-                "the padding. DataCollatorForLanguageModeling(whole_word_mask=True) returns one",
-            )
-        columns = padded.columns
+    def _columns(self, rows: Rows, framework: Framework) -> Columns:
+        placed = self._placed(rows, self._pad_options(), framework, self._task())
+        advice = "DataCollatorForLanguageModeling(whole_word_mask=True) returns one"
+        self._warn_of_no_mask(placed, advice)
+        columns = placed.columns
         widen(columns, framework)
-        hook = self._overridden_hook(framework, DataCollatorForWholeWordMask)
-        masking = masking_of(self, "budget")
+        hook = self._overridden_hook(framework, DataCollatorForWholeWordMask, has_words=True)
+        words = next((name for name in WORD_COLUMNS if name in columns), "markers")
+        masking = masking_of(self, words, has_budget=True)
         if hook is not None:
             # An override gets the ids as they were, and is told which of them we chose.
             masking = masking._replace(masked=0, random=0)
-        known = self._vocabulary(with_words=True)
+        known = self._vocabulary(with_words=words == "markers")
         self._with_draws(
-            framework, lambda draws: _native.mask_tokens(padded, masking, known, draws)
+            framework, lambda draws: _native.mask_tokens(placed, masking, known, draws)
         )
         ids, labels = columns["input_ids"], columns["labels"]
         if hook is not None:
             wrap = frameworks.wrapper(framework)
             ids, labels = hook(wrap(ids), wrap((labels != -100).astype(ids.dtype)))
-        return {"input_ids": ids, "labels": labels}
+        columns.clear()
+        columns.update(input_ids=ids, labels=labels)
+        if self.layout is not None:
+            joining.add_boundaries(placed, self.layout, framework)
+        return columns
 
-    def torch_mask_tokens(self, inputs: Any, mask_labels: Any) -> tuple[Any, Any]:
+    def torch_mask_tokens(self, inputs: Column, mask_labels: Column) -> tuple[Column, Column]:
         """Makes targets of the ids where `mask_labels` is 1. May be overridden."""
         return self._masker_of_all().torch_mask_tokens(inputs, mask_labels == 0)
 
-    def numpy_mask_tokens(self, inputs: Any, mask_labels: Any) -> tuple[Any, Any]:
+    def numpy_mask_tokens(self, inputs: Column, mask_labels: Column) -> tuple[Column, Column]:
         """`torch_mask_tokens` for NumPy."""
         return self._masker_of_all().numpy_mask_tokens(inputs, mask_labels == 0)
 

@@ -11,6 +11,18 @@ pub enum Failure {
     Python(PyErr),
 }
 
+impl Failure {
+    /// For an error about cells that were regrouped. `restate` gets its row and its problem.
+    #[cold]
+    #[must_use]
+    pub fn restated(self, restate: impl FnOnce(usize, String) -> (usize, String)) -> Self {
+        let Self::Core(error) = self else { return self };
+        let Error::Cell { row, column, problem } = *error else { return Self::Core(error) };
+        let (row, problem) = restate(row, problem);
+        Error::Cell { row, column, problem }.into()
+    }
+}
+
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         Self::Core(Box::new(error))

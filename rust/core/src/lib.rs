@@ -5,16 +5,20 @@
 
 #![forbid(unsafe_code)]
 
+pub mod boundaries;
+pub mod columns;
 pub mod convert;
+pub mod documents;
 pub mod element;
 pub mod error;
-pub mod flatten;
-pub mod layout;
 pub mod mask;
+pub mod own_padding;
 pub mod pack;
+pub mod placement;
 pub mod rng;
 pub mod shape;
 pub mod simd;
+pub mod treatment;
 pub mod typing;
 pub mod width;
 

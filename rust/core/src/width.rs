@@ -8,6 +8,8 @@ pub enum Padding {
     Longest,
     To(usize),
     Buckets(Vec<usize>),
+    /// Exactly this, with no rounding.
+    Capacity(usize),
 }
 
 #[derive(Clone, Debug)]
@@ -46,6 +48,12 @@ impl Width {
                 let problem =
                     format!("more than max_length={limit}; raise it, or set truncation=True");
                 (longest, refuse(&|n| n > rounded(limit), problem))
+            }
+            &Padding::Capacity(capacity) => {
+                let problem =
+                    || format!("more than capacity={capacity}; raise it, or pack to that length");
+                let refusal = (longest > capacity).then(|| refuse(&|n| n > capacity, problem()));
+                (capacity, refusal.flatten())
             }
             Padding::Buckets(buckets) => {
                 let widths = buckets.iter().map(|&bucket| rounded(bucket));

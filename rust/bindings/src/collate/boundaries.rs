@@ -1,95 +1,137 @@
-//! The columns that tell a model where one document ends and the next begins.
+//! Adds the columns that tell a model where one document ends and the next begins.
 
-use fastcollate_core::element::{DType, Scalar};
-use fastcollate_core::flatten::{block_mask, positions, row_numbers, segment_ids};
+use fastcollate_core::boundaries::Boundaries;
+use fastcollate_core::columns::{ATTENTION, POSITIONS};
+use fastcollate_core::element::{DType, Element, Scalar};
+use fastcollate_core::placement::Placement;
 use fastcollate_core::shape::{MAX_ELEMENTS, check_size};
-use fastcollate_core::simd::fill;
 use fastcollate_core::{Error, with_element};
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyString};
 
-use super::joined::{Joined, fit};
-use super::rules::ATTENTION;
+use super::attention;
+use super::placed::Placed;
 use crate::error::Result;
+use crate::framework::Framework;
 use crate::output::Output;
 
-impl Joined {
-    /// The longest document or stretch of padding.
-    fn longest(&self) -> usize {
-        self.offsets.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0)
+from_attributes! {
+    /// `fastcollate.collation.joining.Boundaries`, which says what each field means.
+    pub struct Options<'py> {
+        position_ids_start: Option<i64>,
+        padding_positions: Bound<'py, PyString>,
+        seq_idx: bool,
+        offsets_multiple: Option<usize>,
+        segment_ids: bool,
+        mask: Option<Bound<'py, PyString>>,
+        mask_dtype: Bound<'py, PyString>,
     }
+}
 
-    /// Counts from `first` in each document, and in each line's padding.
-    pub fn position_ids(&self, first: i64) -> Result<Output> {
-        let long = self.dtypes.long;
-        let end = i64::try_from(self.longest()).ok().and_then(|n| first.checked_add(n));
+#[pyfunction]
+pub fn add_boundaries(placed: &Placed, options: Options<'_>, framework: Framework) -> Result<()> {
+    let py = options.mask_dtype.py();
+    let (columns, long) = (placed.columns.bind(py), framework.dtypes().long);
+    let placement =
+        placed.placement.as_ref().ok_or_else(|| Error::Batch("the rows were not joined".into()))?;
+    let (boundaries, dims) = (Boundaries::new(placement)?, placement.dims());
+    if let Some(first) = options.position_ids_start {
+        let mut positions = Output::new(POSITIONS, long, &dims)?;
+        let end = i64::try_from(boundaries.longest()).ok().and_then(|n| first.checked_add(n));
         if !end.is_some_and(|end| [first, end].iter().all(|&n| long.holds(Scalar::Int(n)))) {
-            let problem = format!("positions from {first} do not fit {long}");
-            return Err(Error::column("position_ids", problem).into());
+            return Err(Error::column(
+                POSITIONS,
+                format!("positions from {first} do not fit {long}"),
+            )
+            .into());
         }
-        let mut output = self.output("position_ids", long)?;
-        with_element!(long, T => positions::<T>(output.values(), &self.offsets, first));
-        Ok(output)
-    }
-
-    pub fn seq_idx(&self) -> Result<Output> {
-        let mut output = self.output("seq_idx", DType::I32)?;
-        row_numbers(output.values(), &self.offsets);
-        Ok(output)
-    }
-
-    pub fn segment_ids(&self) -> Result<Output> {
-        let mut output = self.output("segment_ids", DType::I32)?;
-        segment_ids(output.values(), &self.offsets, self.width, &self.ends);
-        Ok(output)
-    }
-
-    /// 1 for tokens and 0 for padding, which keeps nothing apart.
-    pub fn padding_mask(&self) -> Result<Output> {
-        let mut output = self.output(ATTENTION, self.dtypes.long)?;
-        with_element!(self.dtypes.long, T => {
-            let (one, zero) = (fit(ATTENTION, Scalar::Int(1))?, fit(ATTENTION, Scalar::Int(0))?);
-            for (line, &end) in output.values::<T>().chunks_exact_mut(self.width).zip(&self.ends) {
-                fill(&mut line[..end], one);
-                fill(&mut line[end..], zero);
+        let padding = options.padding_positions.to_str()?;
+        with_element!(long, T => {
+            let positions = positions.values::<T>();
+            boundaries.positions(positions, first);
+            match padding {
+                "capped" => boundaries.cap_padding(positions),
+                "zero" => placement.fill_padding(positions, bytemuck::Zeroable::zeroed()),
+                _ => {}
             }
         });
-        Ok(output)
+        columns.set_item(intern!(py, POSITIONS), positions.finish(py)?)?;
     }
-
-    pub fn block_mask_shape(&self) -> Result<[usize; 4]> {
-        let dims = [self.ends.len(), 1, self.width, self.width];
-        let problem = |_| {
-            format!(
-                "a block mask of shape {dims:?} has more than {MAX_ELEMENTS} elements, which is \
-                 the limit; use fewer rows, or a smaller capacity"
-            )
-        };
-        check_size(ATTENTION, &dims).map_err(|error| Error::column(ATTENTION, problem(error)))?;
-        Ok(dims)
+    if options.seq_idx {
+        let mut numbers = Output::new("seq_idx", DType::I32, &dims)?;
+        boundaries.numbers(numbers.values());
+        columns.set_item(intern!(py, "seq_idx"), numbers.finish(py)?)?;
     }
-
-    pub fn block_mask(&self, is_causal: bool) -> Result<Output> {
-        let mut output = Output::new(ATTENTION, DType::F32, &self.block_mask_shape()?)?;
-        block_mask(output.values(), &self.offsets, self.width, is_causal);
-        Ok(output)
+    if let Some(multiple) = options.offsets_multiple {
+        add_flash_arguments(columns, &boundaries, multiple)?;
     }
-
-    /// Flash attention's arguments. Empty documents round the count of offsets up to `multiple`.
-    pub fn add_flash_arguments(&self, columns: &Bound<'_, PyDict>, multiple: usize) -> Result<()> {
-        let py = columns.py();
-        let (offsets, last) = (&self.offsets, self.offsets.len() - 1);
-        for key in [intern!(py, "cu_seq_lens_q"), intern!(py, "cu_seq_lens_k")] {
-            let count = offsets.len().next_multiple_of(multiple);
-            let mut output = Output::new("cu_seq_lens", DType::I32, &[count])?;
-            for (at, slot) in output.values().iter_mut().enumerate() {
-                // The size is within the limit on a column, which is int32's.
-                *slot = i32::try_from(offsets[at.min(last)]).unwrap_or(i32::MAX);
-            }
-            columns.set_item(key, output.finish(py)?)?;
+    if options.segment_ids {
+        let mut segments = Output::new("segment_ids", DType::I32, &dims)?;
+        boundaries.segment_ids(segments.values());
+        columns.set_item(intern!(py, "segment_ids"), segments.finish(py)?)?;
+    }
+    let mask = match options.mask.as_ref().map(PyStringMethods::to_str).transpose()? {
+        None => return Ok(()),
+        Some("padding") => attention::of_padding(placement, None, long)?,
+        Some(kind) => {
+            block_mask(placement, &boundaries, kind == "causal", options.mask_dtype.to_str()?)?
         }
-        let longest = self.longest();
-        columns.set_item(intern!(py, "max_length_q"), longest)?;
-        Ok(columns.set_item(intern!(py, "max_length_k"), longest)?)
+    };
+    Ok(columns.set_item(intern!(py, ATTENTION), mask.finish(py)?)?)
+}
+
+pub fn block_mask_dims(placement: &Placement) -> Result<[usize; 4]> {
+    let [lines, width] = placement.dims();
+    let dims = [lines, 1, width, width];
+    let problem = |_| {
+        format!(
+            "a block mask of shape {dims:?} has more than {MAX_ELEMENTS} elements, which is \
+             the limit; use fewer rows, or a smaller capacity"
+        )
+    };
+    check_size(ATTENTION, &dims).map_err(|error| Error::column(ATTENTION, problem(error)))?;
+    Ok(dims)
+}
+
+/// NumPy has no bfloat16, so that mask is made of its bits, for the framework to view.
+fn block_mask(
+    placement: &Placement,
+    boundaries: &Boundaries,
+    is_causal: bool,
+    dtype: &str,
+) -> Result<Output> {
+    let (dtype, least) = match dtype {
+        "bfloat16" => (DType::I16, Scalar::Int(0xFF7F_u16.cast_signed().into())),
+        "float16" => (DType::F16, Scalar::Float(-65504.0)),
+        "float64" => (DType::F64, Scalar::Float(f64::MIN)),
+        _ => (DType::F32, Scalar::Float(f32::MIN.into())),
+    };
+    let mut mask = Output::new(ATTENTION, dtype, &block_mask_dims(placement)?)?;
+    let misfit = || Error::column(ATTENTION, format!("{least} does not fit {dtype}"));
+    with_element!(dtype, T => {
+        boundaries.block_mask::<T>(mask.values(), is_causal, T::from_scalar(least).ok_or_else(misfit)?);
+    });
+    Ok(mask)
+}
+
+/// Empty documents round the count of offsets up to `multiple`.
+fn add_flash_arguments(
+    columns: &Bound<'_, PyDict>,
+    boundaries: &Boundaries,
+    multiple: usize,
+) -> Result<()> {
+    let (py, offsets) = (columns.py(), boundaries.offsets());
+    let count = offsets.clone().count().next_multiple_of(multiple.max(1));
+    let padded = offsets.clone().chain(offsets.last().into_iter().cycle());
+    for key in [intern!(py, "cu_seq_lens_q"), intern!(py, "cu_seq_lens_k")] {
+        let mut output = Output::new("cu_seq_lens", DType::I32, &[count])?;
+        for (slot, offset) in output.values().iter_mut().zip(padded.clone()) {
+            // The size is within the limit on a column, which is int32's.
+            *slot = i32::try_from(offset).unwrap_or(i32::MAX);
+        }
+        columns.set_item(key, output.finish(py)?)?;
     }
+    let longest = boundaries.longest();
+    columns.set_item(intern!(py, "max_length_q"), longest)?;
+    Ok(columns.set_item(intern!(py, "max_length_k"), longest)?)
 }

@@ -1,12 +1,12 @@
 //! Multiple choice: each row has several sequences, and all are padded to one width.
 
 use fastcollate_core::Error;
-use fastcollate_core::element::Scalar;
 use fastcollate_core::typing::Typing;
 use pyo3::prelude::*;
 
-use super::options::{Layout, Task};
-use super::padding::{Entry, Job, Padded};
+use super::job::{Entry, Job};
+use super::options::{PadOptions, Task};
+use super::placed::Placed;
 use crate::error::{Failure, Result};
 use crate::framework::Framework;
 use crate::input::cells::Cells;
@@ -14,31 +14,38 @@ use crate::input::table::{Content, Table};
 use crate::output::Dense;
 
 #[pyfunction]
-pub fn pad_choices<'py>(
+pub fn place_choices<'py>(
     rows: &Bound<'py, PyAny>,
-    layout: Layout<'py>,
+    options: PadOptions<'py>,
     framework: Framework,
-) -> Result<Padded> {
-    let table = Table::read(rows, layout.naming())?;
-    let main = table.require(layout.main.to_str()?)?;
-    let count = count_choices(&table.columns[main].numbers()?)?;
-    let labels = if table.get("label").is_some() { "label" } else { "labels" };
-    // Errors about choices come with the choice's number in place of the row's.
-    let in_rows = |failure| match failure {
-        Failure::Core(error) => match *error {
-            Error::Cell { row, column, problem } => {
-                Error::cell(row / count, &column, format!("choice {}: {problem}", row % count))
-                    .into()
-            }
-            other => other.into(),
-        },
-        python @ Failure::Python(_) => python,
+) -> Result<Placed> {
+    let (table, task) = (Table::read(rows, options.naming())?, Task::ANY);
+    let ids_at = table.require(options.ids.to_str()?)?;
+    let ids = table.columns[ids_at].numbers()?;
+    let count = count_choices(&ids)?;
+    let job = Job {
+        is_bare: false,
+        choices: Some(count),
+        ..Job::new(&table, &options, &task, framework)
+    };
+    // From here on each choice is a row, and errors come with its number.
+    let in_rows = |failure: Failure| {
+        failure.restated(|nth, problem| (nth / count, format!("choice {}: {problem}", nth % count)))
+    };
+    let split = |cells: &Cells<'py>| {
+        let origins =
+            (0..table.rows.saturating_mul(count)).map(|nth| (nth / count, Some(nth % count)));
+        cells.regrouped(origins).map_err(in_rows)
     };
 
     let (mut entries, mut whole) = (Vec::new(), Vec::new());
-    for column in &table.columns {
+    for (at, column) in table.columns.iter().enumerate() {
+        if at == ids_at {
+            entries.push(Entry { key: column.key.clone(), content: None });
+            continue;
+        }
         let content = match column.content()? {
-            Content::Numbers(mut cells) if column.name == labels => {
+            Content::Numbers(mut cells) if column.name == job.labels => {
                 cells.squeeze_tensors()?;
                 whole.push((
                     &column.key,
@@ -47,7 +54,7 @@ pub fn pad_choices<'py>(
                 None
             }
             Content::Numbers(cells) if cells.lengths().all(|length| length == count) => {
-                Some(Content::Numbers(cells.split(count).map_err(in_rows)?))
+                Some(Content::Numbers(split(&cells)?))
             }
             Content::Numbers(cells) => {
                 if let Some(row) =
@@ -64,22 +71,14 @@ pub fn pad_choices<'py>(
         entries.push(Entry { key: column.key.clone(), content });
     }
 
-    let (dtypes, labels) = (framework.dtypes(), (labels, Scalar::Int(-100)));
-    let task = Task::Any;
-    let job = Job {
-        layout: &layout,
-        framework,
-        dtypes,
-        task,
-        labels,
-        is_bare: false,
-        group: Some(count),
-    };
-    let padded = job.run(entries, main, false).map_err(in_rows)?;
+    let mut ids = split(&ids)?;
+    let tokens = job.tokens(&mut ids).map_err(in_rows)?;
+    let mut placed = job.run(entries, Some((ids_at, ids)), tokens).map_err(in_rows)?;
+    placed.notes.attended = placed.notes.attended.map(|(nth, is_run)| (nth / count, is_run));
     for (key, dense) in whole {
-        padded.columns.bind(rows.py()).set_item(key, dense.finish(rows.py(), dtypes)?)?;
+        placed.columns.bind(rows.py()).set_item(key, dense.finish(rows.py(), job.dtypes)?)?;
     }
-    Ok(padded)
+    Ok(placed)
 }
 
 fn count_choices(ids: &Cells<'_>) -> Result<usize> {

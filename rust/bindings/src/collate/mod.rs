@@ -1,18 +1,22 @@
-//! The entry points that turn rows into columns, one file each, and the options that they share.
+//! Turns rows into columns: an [`arrangement`] says where each row goes, [`rules`] what becomes of
+//! each column, and the result is a [`placed`] batch.
 
-mod boundaries;
+mod arrangement;
+pub mod attention;
+pub mod boundaries;
 pub mod choices;
-mod documents;
-pub mod flatten;
-mod joined;
-mod options;
-pub mod padding;
+mod dropped;
+mod fast_path;
+mod job;
+pub mod known;
+mod labels;
+pub mod options;
+mod own_padding;
+mod per_document;
+pub mod place;
+pub mod placed;
 pub mod plain;
 pub mod preference;
 mod rules;
-pub mod sft;
 pub mod stack;
 mod tokens;
-pub mod usual;
-
-pub use options::WidthOptions;

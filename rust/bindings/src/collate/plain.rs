@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
 
 use super::options::side;
-use super::rules::alone;
+use super::rules::separately;
 use crate::error::Result;
 use crate::framework::Framework;
 use crate::input::array::dtype_of;
@@ -44,7 +44,7 @@ pub fn pad<'py>(
     }
     let width = Width { padding: Padding::Longest, multiple_of };
     let pad = scalar("pad_value", pad_value)?;
-    alone(cells, typing(dtype)?, &width, side(is_left), None, pad)?
+    separately(cells, typing(dtype)?, &width, side(is_left), pad)?
         .finish(py, Framework::NumPy.dtypes())
 }
 
@@ -85,9 +85,9 @@ fn copy_as<'py>(
 pub fn columns<'py>(
     rows: &Bound<'py, PyAny>,
     fields: Option<Vec<Bound<'py, PyAny>>>,
-    main: &Bound<'py, PyString>,
+    ids: &Bound<'py, PyString>,
 ) -> Result<Bound<'py, PyDict>> {
-    let table = Table::read(rows, Naming { fields: fields.as_deref(), bare: Some(main) })?;
+    let table = Table::read(rows, Naming { fields: fields.as_deref(), bare: Some(ids) })?;
     let columns = PyDict::new(rows.py());
     for column in &table.columns {
         columns.set_item(&column.key, column.to_list()?)?;

@@ -1,26 +1,30 @@
 //! The default collator: stacks each column, and pads nothing.
 
+use fastcollate_core::columns::{ATTENTION, IDS, LABELS};
 use fastcollate_core::element::{DType, Kind};
 use fastcollate_core::typing::{Leaf, Typing};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use super::padding::Planned;
+use super::options::Task;
+use super::own_padding::Written;
+use super::placed::Placed;
+use super::rules::Planned;
 use crate::error::Result;
 use crate::framework::Framework;
 use crate::input::cells::Cells;
 use crate::input::table::{Column, Content, Naming, Table};
 use crate::output::Dense;
 
-const ADVICE: &str = "pad the rows, or use DataCollatorWithPadding";
-
+/// `advice` says what to do about a column whose cells differ in shape.
 #[pyfunction]
 pub fn stack<'py>(
     rows: &Bound<'py, PyAny>,
     fields: Option<Vec<Bound<'py, PyAny>>>,
     framework: Framework,
     keeps_strings: bool,
-) -> Result<Bound<'py, PyDict>> {
+    advice: &str,
+) -> Result<Placed> {
     let py = rows.py();
     let table = Table::read(rows, Naming { fields: fields.as_deref(), bare: None })?;
     let names: &[&str] = match framework {
@@ -36,7 +40,7 @@ pub fn stack<'py>(
         } else {
             let mut labels = column.numbers()?;
             let typing = label_typing(&mut labels, framework)?;
-            Planned::Dense(Dense::stacked(labels, typing, ADVICE)?)
+            Planned::Dense(Dense::stacked(labels, typing, advice)?)
         };
         plans.push((intern!(py, "labels").as_any(), plan));
     }
@@ -52,20 +56,35 @@ pub fn stack<'py>(
         plans.push(match content {
             Content::Objects(list) => (&column.key, Planned::Ready(list.into_any())),
             Content::Numbers(cells) => {
-                (&column.key, Planned::Dense(Dense::stacked(cells, Typing::Listed, ADVICE)?))
+                (&column.key, Planned::Dense(Dense::stacked(cells, Typing::Listed, advice)?))
             }
         });
     }
-    let columns = PyDict::new(py);
-    for (key, plan) in plans {
+    let (mut placed, mut outputs) = (Placed::new(PyDict::new(py).unbind()), Vec::new());
+    let columns = placed.columns.bind(py);
+    for (key, plan) in &plans {
         match plan {
             Planned::Ready(value) => columns.set_item(key, value)?,
             Planned::Dense(dense) => {
-                columns.set_item(key, dense.finish(py, framework.dtypes())?)?;
+                // It keeps its place until it has been looked at.
+                columns.set_item(key, py.None())?;
+                outputs.push((key, dense, dense.write(framework.dtypes())?));
             }
         }
     }
-    Ok(columns)
+    let find = |name: &str| outputs.iter().find(|(_, dense, _)| dense.cells.name == name);
+    if let (Some((_, dense, ids)), Some((.., mask)), Some((_, given, labels))) =
+        (find(IDS), find(ATTENTION), find(LABELS))
+    {
+        let labels = Some((labels, &*given.placement));
+        let written =
+            Written { placement: &dense.placement, ids: Some(ids), attention: Some(mask), labels };
+        written.inspect(None, &Task::ANY, &mut placed.notes);
+    }
+    for (key, _, output) in outputs {
+        columns.set_item(key, output.finish(py)?)?;
+    }
+    Ok(placed)
 }
 
 /// Tensors that NumPy can't view keep their dtype, device and gradient through `torch.stack`.

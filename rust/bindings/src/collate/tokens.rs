@@ -1,16 +1,16 @@
 //! The ids of a batch, which every other column is measured against.
 
-use std::ops::Range;
-
 use fastcollate_core::Error;
 use fastcollate_core::error::try_collect;
-use fastcollate_core::layout::{first_unaligned, item_shape};
+use fastcollate_core::treatment::{Ids, first_unaligned, item_shape};
 
 use crate::error::Result;
 use crate::input::cells::Cells;
+use crate::input::table::Table;
 
 pub struct Tokens {
-    pub name: String,
+    /// `None` if the rows have no ids.
+    name: Option<String>,
     pub lengths: Vec<usize>,
     /// The rows whose ids came as (1, n), as from `tokenizer(text, return_tensors="pt")`.
     pub is_wrapped: Vec<bool>,
@@ -18,17 +18,44 @@ pub struct Tokens {
     pub is_flat: bool,
 }
 
+/// A column of numbers, unless the rows lack it or it is `None` in all of them.
+pub fn optional<'py>(table: &Table<'py>, name: &str) -> Result<Option<Cells<'py>>> {
+    match table.get(name) {
+        Some(column) if !column.is_blank() => column.numbers().map(Some),
+        _ => Ok(None),
+    }
+}
+
+/// A column that must have one sequence in each row, and its lengths.
+pub fn sequences<'py>(table: &Table<'py>, name: &str) -> Result<(Cells<'py>, Tokens)> {
+    let mut cells = table.columns[table.require(name)?].numbers()?;
+    let tokens = Tokens::new(&mut cells, 1)?;
+    cells.require_flat()?;
+    Ok((cells, tokens))
+}
+
 impl Tokens {
-    pub fn new(ids: &mut Cells<'_>) -> Result<Self> {
-        let is_wrapped = try_collect(ids.shapes.iter().map(|s| s.depth() == 2 && s.length() == 1))?;
+    /// A row's ids have `axes` dimensions: one, or two for frames of features.
+    pub fn new(ids: &mut Cells<'_>, axes: usize) -> Result<Self> {
+        let is_wrapped = ids.shapes.iter().map(|s| s.depth() == axes + 1 && s.length() == 1);
+        let is_wrapped = try_collect(is_wrapped)?;
         ids.squeeze(|row, _| is_wrapped[row])?;
-        let is_flat = item_shape(&ids.name, &ids.shapes)?.depth() == 0;
-        Ok(Self {
-            name: ids.name.clone(),
-            lengths: try_collect(ids.lengths())?,
-            is_wrapped,
-            is_flat,
-        })
+        let is_flat = item_shape(&ids.name, &ids.shapes)?.depth() == 0 || axes > 1;
+        let (name, lengths) = (Some(ids.name.clone()), try_collect(ids.lengths())?);
+        Ok(Self { name, lengths, is_wrapped, is_flat })
+    }
+
+    pub fn of_lengths(name: Option<String>, lengths: Vec<usize>) -> Result<Self> {
+        let is_wrapped = try_collect(lengths.iter().map(|_| false))?;
+        Ok(Self { name, lengths, is_wrapped, is_flat: true })
+    }
+
+    pub fn name(&self) -> &str {
+        self.name.as_deref().unwrap_or("ids")
+    }
+
+    pub fn ids(&self) -> Ids<'_> {
+        Ids { name: self.name.as_deref(), lengths: &self.lengths }
     }
 
     /// Drops the first axis of cells of shape (1, n, ...), where the ids had it too, or anywhere
@@ -45,40 +72,22 @@ impl Tokens {
     }
 
     /// Refuses a column that does not have one item for each token.
-    pub fn require_aligned(&self, cells: &Cells<'_>) -> Result<()> {
-        first_unaligned(&cells.shapes, &self.lengths)
-            .map_or(Ok(()), |row| Err(self.unaligned(cells, row).into()))
-    }
-
-    pub fn unaligned(&self, cells: &Cells<'_>, row: usize) -> Error {
-        let or =
-            if cells.name.starts_with("label") { ", or use DataCollatorForSeq2Seq" } else { "" };
-        let (found, length, ids) = (cells.shapes[row], self.lengths[row], &self.name);
-        Error::cell(row, &cells.name, format!("{found} for {length} {ids}; align them{or}"))
-    }
-
-    /// The positions that each row's labels are for: all of them or, in a row that came padded,
-    /// its real tokens. Otherwise the first row whose labels are for neither.
-    pub fn labelled(
-        &self,
-        labels: &Cells<'_>,
-        attention: Option<&Cells<'_>>,
-    ) -> Result<std::result::Result<Vec<Range<usize>>, usize>> {
-        let mut parts = try_collect(self.lengths.iter().map(|&length| 0..length))?;
-        let mut scratch = Vec::new();
-        for (row, (part, shape)) in parts.iter_mut().zip(&labels.shapes).enumerate() {
-            if shape.depth() > 0 && shape.length() == part.len() {
-                continue;
-            }
-            let Some(attention) = attention.filter(|_| shape.depth() > 0) else {
-                return Ok(Err(row));
-            };
-            let (real, count) = attention.real_extent(row, &mut scratch)?;
-            if count != real.len() || count != shape.length() {
-                return Ok(Err(row));
-            }
-            *part = real;
+    pub fn aligned<'py>(&self, mut cells: Cells<'py>) -> Result<Cells<'py>> {
+        self.unwrap(&mut cells, true)?;
+        match first_unaligned(&cells.shapes, &self.lengths) {
+            Some(row) => Err(self.unaligned(&cells, row, "").into()),
+            None => Ok(cells),
         }
-        Ok(Ok(parts))
+    }
+
+    /// Refuses a column that does not have one number for each token.
+    pub fn per_token<'py>(&self, cells: Cells<'py>) -> Result<Cells<'py>> {
+        let cells = self.aligned(cells)?;
+        cells.require_flat().map(|()| cells)
+    }
+
+    pub fn unaligned(&self, cells: &Cells<'_>, row: usize, or: &str) -> Error {
+        let (found, length, ids) = (cells.shapes[row], self.lengths[row], self.name());
+        Error::cell(row, &cells.name, format!("{found} for {length} {ids}; align them{or}"))
     }
 }

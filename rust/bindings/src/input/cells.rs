@@ -4,9 +4,9 @@ use std::iter::once_with;
 use std::ops::Range;
 
 use fastcollate_core::Error;
+use fastcollate_core::columns::{are_ids, is_numeric, none_value};
 use fastcollate_core::element::{Element, Kind, Scalar};
 use fastcollate_core::error::try_vec;
-use fastcollate_core::flatten::real_runs;
 use fastcollate_core::shape::Shape;
 use fastcollate_core::typing::Leaf;
 use numpy::PyUntypedArrayMethods;
@@ -39,23 +39,9 @@ pub enum Holds<'py> {
     Other(Value<'py>),
 }
 
-/// Whether a column's lists are meant as numbers even if they start with `None`.
-fn is_numeric(name: &str) -> bool {
-    matches!(
-        name,
-        "labels" | "label_ids" | "word_ids" | "token_type_ids" | "position_ids" | "assistant_masks"
-    ) || name.ends_with("_mask")
-}
-
-/// Whether a column's values index an embedding, so that NaN among them can only be a missing one.
-fn are_ids(name: &str) -> bool {
-    ["input_ids", "token_type_ids", "position_ids"].iter().any(|ids| name.ends_with(ids))
-}
-
 impl<'py> Cells<'py> {
     pub fn new(name: &str, rows: usize) -> Result<Self> {
-        // A tokenizer's `word_ids()` has `None` for special tokens.
-        let none = (name == "word_ids").then_some(Scalar::Int(-1));
+        let none = none_value(name).map(Scalar::Int);
         let (shapes, values) = (try_vec(rows)?, try_vec(rows)?);
         Ok(Self {
             name: name.into(),
@@ -246,17 +232,18 @@ impl<'py> Cells<'py> {
         Ok(())
     }
 
-    /// Makes each item of each cell a row of its own. Every cell must have `count` items.
-    pub fn split(&self, count: usize) -> Result<Self> {
-        let mut parts = Self::new(&self.name, self.values.len().saturating_mul(count))?;
-        for (row, value) in self.values.iter().enumerate() {
-            for at in 0..count {
-                let item =
-                    value.item(at).map_err(|fault| fault.at(row * count + at, &self.name))?;
-                parts.push(&item)?;
-            }
+    /// New rows, each of which is a row's cell or one item of it. Errors count the new rows.
+    pub fn regrouped(
+        &self,
+        origins: impl ExactSizeIterator<Item = (usize, Option<usize>)>,
+    ) -> Result<Self> {
+        let mut cells = Self::new(&self.name, origins.len())?;
+        for (nth, (row, item)) in origins.enumerate() {
+            let whole = &self.values[row];
+            let value = item.map_or_else(|| Ok(whole.clone()), |at| whole.item(at));
+            cells.push(&value.map_err(|fault| fault.at(nth, &self.name))?)?;
         }
-        Ok(parts)
+        Ok(cells)
     }
 
     #[inline(always)]
@@ -310,14 +297,5 @@ impl<'py> Cells<'py> {
         let leniency = Leniency { coerces: true, none: self.none };
         self.copy(row, 0..out.len(), out, leniency).map_err(|fault| fault.at(row, &self.name))?;
         Ok(out)
-    }
-
-    /// Of an attention mask: the positions from a row's first token to its last, and their count.
-    pub fn real_extent(&self, row: usize, scratch: &mut Vec<i64>) -> Result<(Range<usize>, usize)> {
-        let runs = real_runs(self.integers(row, scratch)?);
-        let join = |(all, count): (Range<usize>, usize), run: Range<usize>| {
-            (if count == 0 { run.start } else { all.start }..run.end, count + run.len())
-        };
-        Ok(runs.fold((0..0, 0), join))
     }
 }

@@ -6,8 +6,7 @@
 use fastcollate_core::convert::convert;
 use fastcollate_core::element::{DType, Element, Kind, Scalar};
 use fastcollate_core::error::try_vec;
-use fastcollate_core::layout::Piece;
-use fastcollate_core::simd::fill;
+use fastcollate_core::placement::Placement;
 use fastcollate_core::with_element;
 use pyo3::prelude::*;
 use pyo3::types::PyInt;
@@ -81,19 +80,21 @@ impl<'py> Container<'py> {
         T::from_scalar(memory.filter(|memory| memory.dtype == DType::I64)?.number()?)
     }
 
-    /// Writes a line of `out` for each cell, which must be as long as its piece.
-    pub fn pad<T: Element>(
+    /// Writes the cells where `placement` has them. Each must be as long as its row's one piece.
+    pub fn place<T: Element>(
         self,
         cells: &[Bound<'_, PyAny>],
-        pieces: &[Piece],
+        placement: &Placement,
         pad: T,
         out: &mut [T],
     ) -> Option<()> {
+        let check = |is_copied: bool| is_copied.then_some(()).ok_or(());
         if let Self::Lists = self {
-            return pad_lines(pieces, pad, out, |row, slots| {
+            let copy = |row: usize, _: &_, slots: &mut [T]| {
                 cells.get(row + 1).into_iter().for_each(pylist::prefetch);
-                pylist::read_run(&cells[row], slots.len(), 0, slots) == slots.len()
-            });
+                check(pylist::read_run(&cells[row], slots.len(), 0, slots) == slots.len())
+            };
+            return placement.write(out, 1, pad, copy).ok();
         }
         // In a loop of its own, the CPU waits for many arrays' headers at once.
         let mut sources = try_vec(cells.len()).ok()?;
@@ -101,30 +102,14 @@ impl<'py> Container<'py> {
             // SAFETY: no Python code runs from here to the last copy.
             sources.push(unsafe { self.memory(cell) }?);
         }
-        pad_lines(pieces, pad, out, |row, slots| {
+        let copy = |row: usize, _: &_, slots: &mut [T]| {
             sources.get(row + 1).into_iter().for_each(|next| prefetch::start_of(next.0.as_ptr()));
             let (bytes, dtype) = sources[row];
-            with_element!(dtype, S => {
+            check(with_element!(dtype, S => {
                 let source: &[S] = bytemuck::cast_slice(bytes);
                 source.len() == slots.len() && convert(source, slots).is_ok()
-            })
-        })
+            }))
+        };
+        placement.write(out, 1, pad, copy).ok()
     }
-}
-
-/// Pads each line of `out` round its piece, which `copy` fills from the row of that number.
-#[inline(always)]
-fn pad_lines<T: Element>(
-    pieces: &[Piece],
-    pad: T,
-    out: &mut [T],
-    copy: impl Fn(usize, &mut [T]) -> bool,
-) -> Option<()> {
-    let width = out.len() / pieces.len();
-    for (row, (line, piece)) in out.chunks_exact_mut(width).zip(pieces).enumerate() {
-        fill(&mut line[..piece.at], pad);
-        copy(row, &mut line[piece.at..piece.end()]).then_some(())?;
-        fill(&mut line[piece.end()..], pad);
-    }
-    Some(())
 }

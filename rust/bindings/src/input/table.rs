@@ -9,8 +9,7 @@ use pyo3::types::{PyDict, PyFrozenSet, PyInt, PyList, PyMapping, PySet, PyString
 use super::arrow::ArrowNumbers;
 pub use super::column::{Column, Content};
 use super::pydict::take_in_order;
-use super::row::as_dict;
-pub use super::row::is_dict_backed;
+use super::row::{as_dict, is_dict_backed};
 use super::value::describe;
 use crate::error::Result;
 

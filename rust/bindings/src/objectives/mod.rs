@@ -1,4 +1,4 @@
-//! Runs the objectives on a padded batch, one file each.
+//! Runs the objectives on a placed batch, one file each.
 
 pub mod causal;
 pub mod permutation;
@@ -7,9 +7,12 @@ pub mod spans;
 pub mod tokens;
 pub mod trim;
 
+use std::sync::Arc;
+
 use fastcollate_core::Error;
-use fastcollate_core::error::try_collect;
-use fastcollate_core::mask::{Draws, Grid, Token, Vocabulary};
+use fastcollate_core::columns::{ATTENTION, IDS, LABELS};
+use fastcollate_core::mask::{Documents, Draws, Token, Vocabulary};
+use fastcollate_core::placement::Placement;
 use numpy::{
     PyArray2, PyArrayDyn, PyArrayMethods, PyReadonlyArray1, PyReadonlyArrayDyn, PyReadwriteArray2,
     PyUntypedArray, PyUntypedArrayMethods,
@@ -17,7 +20,7 @@ use numpy::{
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
 
-use crate::collate::padding::Padded;
+use crate::collate::placed::Placed;
 use crate::collate::plain::copy_exactly;
 use crate::error::Result;
 use crate::output::Output;
@@ -30,10 +33,10 @@ impl Id for i64 {}
 
 /// Evaluates `$body` with `$view` as a [`View`] of the batch, in the type that its ids have.
 macro_rules! with_view {
-    ($py:expr, $padded:expr, $view:pat => $body:expr) => {
-        if let Some($view) = $crate::objectives::View::<i64>::of($py, $padded)? {
+    ($py:expr, $placed:expr, $view:pat => $body:expr) => {
+        if let Some($view) = $crate::objectives::View::<i64>::of($py, $placed)? {
             $body
-        } else if let Some($view) = $crate::objectives::View::<i32>::of($py, $padded)? {
+        } else if let Some($view) = $crate::objectives::View::<i32>::of($py, $placed)? {
             $body
         } else {
             let problem = "an objective needs rows of int32 or int64";
@@ -43,11 +46,11 @@ macro_rules! with_view {
 }
 pub(crate) use with_view;
 
-/// A padded batch, borrowed for a kernel.
+/// A placed batch, borrowed for a kernel.
 pub struct View<'py, T: Id> {
     columns: Bound<'py, PyDict>,
     ids: Bound<'py, PyArray2<T>>,
-    extents: Vec<[usize; 2]>,
+    placement: Arc<Placement>,
     attention: Option<Values<'py, T>>,
 }
 
@@ -62,19 +65,20 @@ impl<T: Id> Values<'_, T> {
 
 impl<'py, T: Id> View<'py, T> {
     /// `None` if the ids have another type.
-    pub fn of(py: Python<'py>, padded: &Padded) -> Result<Option<Self>> {
-        let columns = padded.columns.bind(py).clone();
-        let ids = columns.get_item(intern!(py, "input_ids"))?;
+    pub fn of(py: Python<'py>, placed: &Placed) -> Result<Option<Self>> {
+        let columns = placed.columns.bind(py).clone();
+        let ids = columns.get_item(intern!(py, IDS))?;
         let Some(ids) = ids.and_then(|ids| ids.cast_into::<PyArray2<T>>().ok()) else {
             return Ok(None);
         };
-        let extents = match &padded.extents {
-            Some(extents) => try_collect(extents.iter().copied())?,
-            None => try_collect(std::iter::repeat_n([0, ids.shape()[1]], ids.shape()[0]))?,
+        let placement = match &placed.placement {
+            Some(placement) if placement.dims() == ids.shape() => placement.clone(),
+            Some(_) => return Err(Error::column(IDS, "changed after it was padded").into()),
+            None => Arc::new(Placement::stacked(IDS, ids.shape()[0], ids.shape()[1])?),
         };
-        let mut view = Self { columns, ids, extents, attention: None };
+        let mut view = Self { columns, ids, placement, attention: None };
         // A mask of more dimensions says which tokens see each other, not which are real.
-        let key = intern!(py, "attention_mask");
+        let key = intern!(py, ATTENTION);
         let is_flat =
             |mask: Bound<'_, PyAny>| mask.cast::<PyUntypedArray>().is_ok_and(|m| m.ndim() == 2);
         if view.columns.get_item(key)?.is_some_and(is_flat) {
@@ -87,13 +91,9 @@ impl<'py, T: Id> View<'py, T> {
         self.ids.py()
     }
 
-    pub fn grid(&self) -> Result<Grid<'_, T>> {
+    pub fn documents(&self) -> Result<Documents<'_, T>> {
         let attention = self.attention.as_ref().map(Values::slice).transpose()?;
-        let grid = Grid::new(self.ids.shape()[1], &self.extents, attention)?;
-        if grid.rows() != self.ids.shape()[0] {
-            return Err(Error::column("input_ids", "changed after it was padded").into());
-        }
-        Ok(grid)
+        Ok(Documents::new(&self.placement, attention)?)
     }
 
     /// Calls `kernel` with the ids, which it may change.
@@ -103,7 +103,7 @@ impl<'py, T: Id> View<'py, T> {
     }
 
     /// Another column, if the batch has it. One of another dtype is converted.
-    pub fn column(&self, key: &Bound<'py, PyString>) -> Result<Option<Values<'py, T>>> {
+    fn array(&self, key: &Bound<'py, PyString>) -> Result<Option<Bound<'py, PyArrayDyn<T>>>> {
         let Some(mut column) = self.columns.get_item(key)?.filter(|column| !column.is_none())
         else {
             return Ok(None);
@@ -111,13 +111,28 @@ impl<'py, T: Id> View<'py, T> {
         if !column.cast::<PyArrayDyn<T>>().is_ok_and(PyUntypedArrayMethods::is_c_contiguous) {
             column = copy_exactly(key, &column, T::DTYPE)?;
         }
-        let array = column.cast_into::<PyArrayDyn<T>>().map_err(PyErr::from)?;
-        Ok(Some(Values(array.try_readonly().map_err(PyErr::from)?)))
+        Ok(Some(column.cast_into().map_err(PyErr::from)?))
     }
 
-    /// A new column of the ids' type, with a row of `width` for each of theirs.
-    pub fn output(&self, name: &str, width: usize) -> Result<Output> {
-        Output::new(name, T::DTYPE, &[self.extents.len(), width])
+    pub fn column(&self, key: &Bound<'py, PyString>) -> Result<Option<Values<'py, T>>> {
+        let borrow = |array: Bound<'py, PyArrayDyn<T>>| array.try_readonly().map(Values);
+        Ok(self.array(key)?.map(borrow).transpose().map_err(PyErr::from)?)
+    }
+
+    /// Calls `kernel` with the labels, which it may change.
+    pub fn with_labels(&self, kernel: impl FnOnce(&mut [T])) -> Result<()> {
+        let key = intern!(self.py(), LABELS);
+        let array = self.array(key)?.ok_or_else(|| Error::cell(0, LABELS, "missing"))?;
+        let mut labels = array.try_readwrite().map_err(PyErr::from)?;
+        let labels = labels.as_slice_mut()?;
+        self.documents()?.check(LABELS, labels)?;
+        kernel(labels);
+        Ok(self.columns.set_item(key, &array)?)
+    }
+
+    /// A new column of the ids' type and shape.
+    pub fn output(&self, name: &str) -> Result<Output> {
+        Output::new(name, T::DTYPE, &self.placement.dims())
     }
 
     pub fn set(&self, name: &str, output: Output) -> Result<()> {
@@ -125,7 +140,7 @@ impl<'py, T: Id> View<'py, T> {
     }
 }
 
-/// `fastcollate.masking.draws.Draws`.
+/// `fastcollate.collation.draws.Draws`.
 #[derive(FromPyObject)]
 pub struct DrawOptions(u64, u64, Option<u64>);
 
@@ -135,7 +150,7 @@ impl From<DrawOptions> for Draws {
     }
 }
 
-/// `fastcollate.masking.vocabulary.Vocabulary`.
+/// `fastcollate.collation.vocabulary.Vocabulary`.
 #[derive(FromPyObject)]
 pub struct VocabularyArrays<'py>(PyReadonlyArray1<'py, u8>, PyReadonlyArray1<'py, u32>);
 

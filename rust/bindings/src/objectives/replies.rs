@@ -3,7 +3,6 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use fastcollate_core::error::try_collect;
 use fastcollate_core::mask::markers;
 use fastcollate_core::mask::replies::Replies;
 use pyo3::prelude::*;
@@ -11,7 +10,7 @@ use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PySlice;
 
 use super::{Id, View, with_view};
-use crate::collate::padding::Padded;
+use crate::collate::placed::Placed;
 use crate::error::Result;
 
 /// The bytes of each token of a vocabulary.
@@ -45,7 +44,7 @@ impl Marker {
     }
 }
 
-/// Yields each row that has no response marker, with its tokens.
+/// Yields the row and the tokens of each document that has no response marker.
 ///
 /// One at a time, since PyO3 panics if memory runs out while it builds a list of them all.
 #[pyclass(module = "fastcollate._native")]
@@ -72,35 +71,35 @@ impl Unmarked {
 #[pyfunction]
 pub fn reply_labels(
     py: Python<'_>,
-    padded: &Padded,
+    placed: &Placed,
     response: &Marker,
-    instruction: Option<&Marker>,
+    instructions: Vec<Bound<'_, Marker>>,
     eos_id: Option<i64>,
     ignore: i64,
 ) -> Result<Unmarked> {
-    with_view!(py, padded, view => run(&view, response, instruction, eos_id, ignore))
+    let instructions: Vec<_> = instructions.iter().map(|marker| &marker.get().0).collect();
+    with_view!(py, placed, view => run(&view, response, &instructions, eos_id, ignore))
 }
 
 fn run<T: Id>(
     view: &View<'_, T>,
     response: &Marker,
-    instruction: Option<&Marker>,
+    instructions: &[&markers::Marker],
     eos_id: Option<i64>,
     ignore: i64,
 ) -> Result<Unmarked> {
-    let grid = view.grid()?;
+    let documents = view.documents()?;
     let replies = Replies {
         response: &response.0,
-        instruction: instruction.map(|marker| &marker.0),
+        instructions,
         eos: eos_id.map(T::from_id).transpose()?,
         ignore: T::from_id(ignore)?,
     };
-    let mut labels = view.output("labels", grid.width)?;
-    let rows = view.with_ids(|ids| Ok(replies.label(&grid, ids, labels.values())?))?;
+    let mut labels = view.output("labels")?;
+    let rows = view.with_ids(|ids| Ok(replies.label(&documents, ids, labels.values())?))?;
     view.set("labels", labels)?;
     if rows.is_empty() {
         return Ok(Unmarked { ids: view.py().None(), rows: Vec::new().into_iter() });
     }
-    let rows = try_collect(rows.into_iter().map(|row| (row, grid.tokens(row))))?.into_iter();
-    Ok(Unmarked { ids: view.ids.call_method0("ravel")?.unbind(), rows })
+    Ok(Unmarked { ids: view.ids.call_method0("ravel")?.unbind(), rows: rows.into_iter() })
 }

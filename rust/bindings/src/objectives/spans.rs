@@ -1,16 +1,19 @@
 //! Span corruption.
 
 use fastcollate_core::Error;
-use fastcollate_core::layout::Side;
-use fastcollate_core::mask::spans::{Corrupted, Noise, SpanCorruption};
+use fastcollate_core::columns::{ATTENTION, IDS, LABELS};
+use fastcollate_core::mask::spans::{Counts, Noise, SpanCorruption};
+use fastcollate_core::placement::{Placement, Side};
 use fastcollate_core::width::Width;
 use numpy::PyReadonlyArray1;
 use pyo3::prelude::*;
 
 use super::{DrawOptions, Id, View, with_view};
-use crate::collate::WidthOptions;
-use crate::collate::padding::Padded;
-use crate::error::Result;
+use crate::collate::attention;
+use crate::collate::options::{WidthOptions, side};
+use crate::collate::placed::Placed;
+use crate::error::{Failure, Result};
+use crate::output::Output;
 
 from_attributes! {
     /// `fastcollate.collators.spans.Spans`.
@@ -19,6 +22,7 @@ from_attributes! {
         mean_span: f64,
         sentinels: PyReadonlyArray1<'py, i64>,
         eos_id: Option<i64>,
+        appends_eos: bool,
         pad_id: Option<i64>,
         is_left: bool,
     }
@@ -28,12 +32,12 @@ from_attributes! {
 #[pyfunction]
 pub fn corrupt_spans(
     py: Python<'_>,
-    padded: &Padded,
+    placed: &Placed,
     spans: Spans<'_>,
     width: WidthOptions,
     draws: DrawOptions,
 ) -> Result<()> {
-    with_view!(py, padded, view => run(&view, &spans, &width.into(), draws))
+    with_view!(py, placed, view => run(&view, &spans, &width.into(), draws))
 }
 
 fn run<T: Id>(
@@ -42,7 +46,7 @@ fn run<T: Id>(
     width: &Width,
     draws: DrawOptions,
 ) -> Result<()> {
-    let grid = view.grid()?;
+    let documents = view.documents()?;
     let sentinels = spans.sentinels.as_array();
     let sentinels =
         sentinels.iter().map(|&id| T::from_id(id)).collect::<fastcollate_core::Result<Vec<_>>>()?;
@@ -50,37 +54,39 @@ fn run<T: Id>(
         noise: Noise { density: spans.density, mean_span: spans.mean_span },
         sentinels: &sentinels,
         eos: spans.eos_id.map(T::from_id).transpose()?,
-        pad: T::from_id(spans.pad_id.unwrap_or(0))?,
-        side: if spans.is_left { Side::Left } else { Side::Right },
+        appends_eos: spans.appends_eos,
     };
     let (inputs, attention, labels) = view.with_ids(|ids| {
-        let plan = corruption.plan(&grid, ids)?;
-        let input_width = width.of("input_ids", plan.iter().map(|counts| counts.input_length()))?;
-        let label_width = width.of("labels", plan.iter().map(|counts| counts.label_length()))?;
-        if let (Some(row), None) =
-            (plan.iter().position(|c| c.input_length() < input_width), spans.pad_id)
-        {
-            return Err(Error::cell(
-                row,
-                "input_ids",
-                "needs padding; set the tokenizer's pad token",
-            )
-            .into());
-        }
-        let mut inputs = view.output("input_ids", input_width)?;
-        let mut attention = view.output("attention_mask", input_width)?;
-        let mut labels = view.output("labels", label_width)?;
-        let mut out = Corrupted {
-            ids: inputs.values(),
-            attention: attention.values(),
-            labels: labels.values(),
+        let plan = corruption.plan(&documents, ids)?;
+        let row_of = |number| view.placement.documents().nth(number).map_or(0, |one| one.row);
+        let place = |name, length: fn(Counts) -> usize, side| {
+            let placement = Placement::padded(name, plan.iter().copied().map(length), width, side);
+            placement.map_err(|error| {
+                Failure::from(error).restated(|nth, problem| (row_of(nth), problem))
+            })
         };
-        corruption.apply(&grid, ids, &plan, draws.into(), &mut out)?;
-        Ok((inputs, attention, labels))
+        let input_places = place(IDS, Counts::input_length, side(spans.is_left))?;
+        if let (Some(line), None) = (input_places.short_line(), spans.pad_id) {
+            let problem = "needs padding; set the tokenizer's pad token";
+            return Err(Error::cell(row_of(line.row), IDS, problem).into());
+        }
+        let label_places = place(LABELS, Counts::label_length, Side::Right)?;
+        let mut inputs = Output::new(IDS, T::DTYPE, &input_places.dims())?;
+        let mut labels = Output::new(LABELS, T::DTYPE, &label_places.dims())?;
+        input_places.fill_padding(inputs.values(), T::from_id(spans.pad_id.unwrap_or(0))?);
+        label_places.fill_padding(labels.values(), T::IGNORE);
+        corruption.apply(
+            (&documents, ids),
+            &plan,
+            draws.into(),
+            (&input_places, inputs.values()),
+            (&label_places, labels.values()),
+        )?;
+        Ok((inputs, attention::of_padding(&input_places, None, T::DTYPE)?, labels))
     })?;
-    view.set("input_ids", inputs)?;
-    view.set("attention_mask", attention)?;
-    view.set("labels", labels)
+    view.set(IDS, inputs)?;
+    view.set(ATTENTION, attention)?;
+    view.set(LABELS, labels)
 }
 
 /// The length of the input that a row of `length` tokens becomes.

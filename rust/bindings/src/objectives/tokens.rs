@@ -2,37 +2,38 @@
 
 use fastcollate_core::Error;
 use fastcollate_core::mask::tokens::{Corruption, Selection, mask};
-use fastcollate_core::mask::words::{Boundaries, Words};
+use fastcollate_core::mask::words::{WordBreaks, Words};
 use fastcollate_core::rng::Chance;
+use numpy::PyUntypedArrayMethods;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 
 use super::{DrawOptions, Id, Values, View, VocabularyArrays, with_view};
-use crate::collate::padding::Padded;
+use crate::collate::placed::Placed;
 use crate::error::Result;
 
 from_attributes! {
-    /// `fastcollate.masking.tokens.Masking`.
+    /// `fastcollate.collation.masking.Masking`.
     pub struct Masking<'py> {
         mask_id: i64,
         probability: f64,
         masked: f64,
         random: f64,
         at_least: usize,
-        /// "tokens", "markers", "budget", or the column that has the words.
         words: Bound<'py, PyString>,
+        has_budget: bool,
     }
 }
 
 /// Corrupts `input_ids` in place, and sets `labels`.
 #[pyfunction]
 pub fn mask_tokens<'py>(
-    padded: &Padded,
+    placed: &Placed,
     masking: Masking<'py>,
     vocabulary: VocabularyArrays<'py>,
     draws: DrawOptions,
 ) -> Result<()> {
-    with_view!(masking.words.py(), padded, view => run(&view, &masking, &vocabulary, draws))
+    with_view!(masking.words.py(), placed, view => run(&view, &masking, &vocabulary, draws))
 }
 
 fn run<'py, T: Id>(
@@ -41,29 +42,28 @@ fn run<'py, T: Id>(
     vocabulary: &VocabularyArrays<'py>,
     draws: DrawOptions,
 ) -> Result<()> {
-    let (py, grid, name) = (view.py(), view.grid()?, masking.words.to_str()?);
+    let (py, documents, name) = (view.py(), view.documents()?, masking.words.to_str()?);
     let special = view.column(intern!(py, "special_tokens_mask"))?;
     let special = special.as_ref().map(Values::slice).transpose()?;
-    special.map_or(Ok(()), |mask| grid.check("special_tokens_mask", mask))?;
+    special.map_or(Ok(()), |mask| documents.check("special_tokens_mask", mask))?;
     let column = match name {
         "tokens" | "markers" => None,
-        "budget" => view.column(intern!(py, "chinese_ref"))?,
         _ => view.column(&masking.words)?,
     };
     let column = column.as_ref().map_or(Ok(&[][..]), Values::slice)?;
-    let boundaries = match name {
-        "tokens" => Boundaries::Tokens,
-        "word_ids" => grid.check(name, column).map(|()| Boundaries::WordIds(column))?,
-        "offset_mapping" if column.len() == 2 * grid.rows() * grid.width => {
-            Boundaries::Offsets(column)
-        }
+    let breaks = match name {
+        "tokens" => WordBreaks::Tokens,
+        "word_ids" => documents.check(name, column).map(|()| WordBreaks::WordIds(column))?,
+        "offset_mapping" if column.len() == 2 * view.ids.len() => WordBreaks::Offsets(column),
         "offset_mapping" => {
             return Err(Error::column(name, "needs a start and an end for each token").into());
         }
-        _ => Boundaries::Markers,
+        _ => WordBreaks::Markers,
     };
-    let selection = if name == "budget" {
-        Selection::Budget { share: masking.probability, joined: column }
+    let joined = if masking.has_budget { view.column(intern!(py, "chinese_ref"))? } else { None };
+    let selection = if masking.has_budget {
+        let joined = joined.as_ref().map_or(Ok(&[][..]), Values::slice)?;
+        Selection::Budget { share: masking.probability, joined }
     } else {
         Selection::Independent(Chance::new(masking.probability))
     };
@@ -74,8 +74,8 @@ fn run<'py, T: Id>(
             masking.random / (1.0 - masking.masked).max(f64::MIN_POSITIVE),
         ),
     };
-    let words = Words { grid: &grid, vocabulary: vocabulary.borrow()?, special, boundaries };
-    let mut labels = view.output("labels", grid.width)?;
+    let words = Words { documents: &documents, vocabulary: vocabulary.borrow()?, special, breaks };
+    let mut labels = view.output("labels")?;
     view.with_ids(|ids| {
         Ok(mask(
             &words,

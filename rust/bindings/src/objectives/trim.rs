@@ -1,30 +1,31 @@
 //! Finds the padding of rows that came padded, but with no attention mask.
 
-use fastcollate_core::error::try_collect;
+use std::sync::Arc;
+
+use fastcollate_core::own_padding::PadToken;
+use fastcollate_core::placement::Placement;
 use pyo3::prelude::*;
 
 use super::{Id, View, with_view};
-use crate::collate::padding::Padded;
+use crate::collate::placed::Placed;
 use crate::error::Result;
 
-/// The same batch, whose rows end (or start) before their run of `pad_id`.
+/// The same batch, in which a run of `pad_id` at either end of a document is no part of it.
 #[pyfunction]
-pub fn trim(py: Python<'_>, padded: &Padded, pad_id: i64, is_left: bool) -> Result<Padded> {
-    let extents: Result<_> = with_view!(py, padded, view => run(&view, pad_id, is_left));
-    Ok(Padded { extents: Some(extents?), ..padded.with_columns(padded.columns.clone_ref(py))? })
+pub fn trim(py: Python<'_>, placed: &Placed, pad_id: i64, is_bos: bool) -> Result<Placed> {
+    let pad = PadToken { id: pad_id, is_bos, is_eos: false };
+    let placement: Result<_> = with_view!(py, placed, view => run(&view, pad));
+    Ok(Placed {
+        placement: Some(Arc::new(placement?)),
+        ..placed.with_columns(placed.columns.clone_ref(py))
+    })
 }
 
-fn run<T: Id>(view: &View<'_, T>, pad_id: i64, is_left: bool) -> Result<Vec<[usize; 2]>> {
-    let (grid, mut extents) = (view.grid()?, try_collect(view.extents.iter().copied())?);
+fn run<T: Id>(view: &View<'_, T>, pad: PadToken) -> Result<Placement> {
     view.with_ids(|ids| {
-        for (row, [start, end]) in extents.iter_mut().enumerate() {
-            let (tokens, is_pad) = (ids[grid.given(row)].iter(), |&&id: &&T| id.into() == pad_id);
-            if is_left {
-                *start += tokens.take_while(is_pad).count();
-            } else {
-                *end -= tokens.rev().take_while(is_pad).count();
-            }
-        }
-        Ok(extents)
+        Ok(view.placement.narrowed(|place| {
+            let kept = pad.tokens(&ids[place.clone()]);
+            place.start + kept.start..place.start + kept.end
+        })?)
     })
 }

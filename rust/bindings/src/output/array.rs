@@ -3,8 +3,9 @@
 use std::ptr::null_mut;
 
 use bytemuck::Pod;
-use fastcollate_core::element::DType;
+use fastcollate_core::element::{DType, Element};
 use fastcollate_core::shape::{MAX_DEPTH, check_size};
+use fastcollate_core::with_element;
 use numpy::npyffi::{NPY_ARRAY_CARRAY, NpyTypes, get_type_object, npy_intp};
 use numpy::{PY_ARRAY_API, PyArrayDescrMethods};
 use pyo3::prelude::*;
@@ -43,6 +44,24 @@ impl Output {
 
     pub fn values<T: Pod>(&mut self) -> &mut [T] {
         self.buffer.values()
+    }
+
+    pub fn written<T: Pod>(&self) -> &[T] {
+        self.buffer.written()
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The count of its elements.
+    pub fn size(&self) -> usize {
+        self.written::<u8>().len() / self.dtype.size()
+    }
+
+    /// The element at `at`, if it is a whole number.
+    pub fn integer(&self, at: usize) -> Option<i64> {
+        with_element!(self.dtype, T => i64::from_scalar(self.written::<T>()[at].to_scalar()))
     }
 
     pub fn finish(mut self, py: Python<'_>) -> Result<Bound<'_, PyAny>> {

@@ -4,6 +4,7 @@
 //! collating into it. Memory here is always initialised, with zeros or with an earlier batch, so
 //! kernels take plain slices; each must write every element.
 
+use std::ops::Range;
 use std::sync::Mutex;
 
 use bytemuck::Pod;
@@ -30,8 +31,17 @@ impl Buffer {
     }
 
     pub fn values<T: Pod>(&mut self) -> &mut [T] {
+        let used = self.used();
+        bytemuck::cast_slice_mut(&mut self.block[used])
+    }
+
+    pub fn written<T: Pod>(&self) -> &[T] {
+        bytemuck::cast_slice(&self.block[self.used()])
+    }
+
+    fn used(&self) -> Range<usize> {
         let start = self.block.as_ptr().addr().wrapping_neg() % ALIGNMENT;
-        bytemuck::cast_slice_mut(&mut self.block[start..start + self.len])
+        start..start + self.len
     }
 }
 

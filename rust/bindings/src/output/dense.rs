@@ -1,13 +1,11 @@
 //! Writes a column's cells into one array, each element once.
 
-use std::ops::Range;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use fastcollate_core::element::{DType, Element, Kind, Scalar};
-use fastcollate_core::error::try_collect;
-use fastcollate_core::layout::{Piece, item_shape};
+use fastcollate_core::placement::Placement;
 use fastcollate_core::shape::check_size;
-use fastcollate_core::simd::fill;
+use fastcollate_core::treatment::item_shape;
 use fastcollate_core::typing::{Dtypes, Typing};
 use fastcollate_core::{Error, with_element};
 use pyo3::prelude::*;
@@ -17,80 +15,43 @@ use crate::error::Result;
 use crate::input::cells::Cells;
 use crate::input::copy::{Fault, Leniency};
 
-/// The items `take` of a row's cell, which go to item `at` of the whole output.
-#[derive(Clone)]
-pub struct Segment {
-    pub row: usize,
-    pub take: Range<usize>,
-    pub at: usize,
-}
-
-impl Segment {
-    /// One segment for each row of a padded batch.
-    pub fn of_pieces(
-        pieces: impl ExactSizeIterator<Item = Piece>,
-        width: usize,
-    ) -> Result<Rc<Vec<Self>>> {
-        let place = |(row, piece): (usize, Piece)| Self {
-            row,
-            take: piece.take,
-            // A width that overflows here is refused before any segment is used.
-            at: row.wrapping_mul(width).wrapping_add(piece.at),
-        };
-        Ok(Rc::new(try_collect(pieces.enumerate().map(place))?))
-    }
-}
-
 /// A column whose size has been checked, and for which nothing is allocated yet.
 pub struct Dense<'py> {
     pub cells: Cells<'py>,
+    pub placement: Arc<Placement>,
     typing: Typing,
-    /// In order and apart. What lies between them is padding.
-    segments: Rc<Vec<Segment>>,
     dims: Vec<usize>,
     item_size: usize,
     pad: Option<Scalar>,
 }
 
 impl<'py> Dense<'py> {
-    /// Items laid out over the dimensions `outer`. `pad` may be `None` if the segments fill them.
+    /// `pad` may be `None` if the pieces fill their lines.
     pub fn new(
         cells: Cells<'py>,
         typing: Typing,
-        segments: Rc<Vec<Segment>>,
-        outer: &[usize],
+        placement: Arc<Placement>,
         pad: Option<Scalar>,
     ) -> Result<Self> {
         let item = item_shape(&cells.name, &cells.shapes)?;
-        let dims: Vec<_> = outer.iter().copied().chain(item.dims()).collect();
+        let dims: Vec<_> = placement.dims().into_iter().chain(item.dims()).collect();
         check_size(&cells.name, &dims)?;
-        Ok(Self { cells, typing, segments, dims, item_size: item.dims().product(), pad })
+        Ok(Self { cells, placement, typing, dims, item_size: item.dims().product(), pad })
     }
 
     /// Whole cells, one after another. All must have one shape; `advice` says what to do if not.
     pub fn stacked(cells: Cells<'py>, typing: Typing, advice: &str) -> Result<Self> {
-        let rows = 0..cells.shapes.len();
-        Self::stacked_rows(cells, typing, rows, advice)
-    }
-
-    pub fn stacked_rows(
-        cells: Cells<'py>,
-        typing: Typing,
-        rows: impl ExactSizeIterator<Item = usize>,
-        advice: &str,
-    ) -> Result<Self> {
-        let shape = cells.shapes.first().copied().unwrap_or_default();
+        let (rows, shape) = (cells.shapes.len(), cells.shapes.first().copied().unwrap_or_default());
         if let Some(row) = cells.shapes.iter().position(|other| *other != shape) {
             let problem = format!("{}, but row 0 has {shape}; {advice}", cells.shapes[row]);
             return Err(Error::cell(row, &cells.name, problem).into());
         }
-        let dims: Vec<_> = [rows.len()].into_iter().chain(shape.dims()).collect();
+        let dims: Vec<_> = [rows].into_iter().chain(shape.dims()).collect();
         check_size(&cells.name, &dims)?;
         let items = if shape.depth() == 0 { 1 } else { shape.length() };
-        let place = |(nth, row)| Segment { row, take: 0..items, at: nth * items };
-        let segments = Rc::new(try_collect(rows.enumerate().map(place))?);
+        let placement = Arc::new(Placement::stacked(&cells.name, rows, items)?);
         let item_size = shape.item().dims().product();
-        Ok(Self { cells, typing, segments, dims, item_size, pad: None })
+        Ok(Self { cells, placement, typing, dims, item_size, pad: None })
     }
 
     /// Splits the first dimension into groups of `size`.
@@ -135,19 +96,14 @@ impl<'py> Dense<'py> {
             None => T::zeroed(),
         };
         let leniency = Leniency { coerces: self.typing.coerces(), none: self.cells.none };
-        let mut written = 0;
-        for (nth, Segment { row, take, at }) in self.segments.iter().enumerate() {
-            if let Some(next) = self.segments.get(nth + 1) {
+        let pieces = self.placement.pieces();
+        self.placement.write(out, self.item_size, pad, |nth, piece, slots| {
+            if let Some(next) = pieces.get(nth + 1) {
                 self.cells.prefetch(next.row);
             }
-            let (start, end) = (at * self.item_size, (at + take.len()) * self.item_size);
-            fill(&mut out[written..start], pad);
-            let copied = self.cells.copy(*row, take.clone(), &mut out[start..end], leniency);
-            copied.map_err(|fault| (Some(*row), fault))?;
-            written = end;
-        }
-        fill(&mut out[written..], pad);
-        Ok(())
+            let copied = self.cells.copy(piece.row, piece.take.clone(), slots, leniency);
+            copied.map_err(|fault| (Some(piece.row), fault))
+        })
     }
 }
 

@@ -1,4 +1,4 @@
-//! Training objectives. Each turns padded ids into a model's inputs and labels.
+//! Training objectives. Each turns the ids of placed documents into a model's inputs and labels.
 
 pub mod causal;
 pub mod markers;
@@ -12,6 +12,7 @@ use std::ops::Range;
 
 use crate::element::{Element, Scalar};
 use crate::error::try_vec;
+use crate::placement::{Document, Placement};
 use crate::rng::Rng;
 use crate::simd::vectorized;
 use crate::{Error, Result};
@@ -41,56 +42,36 @@ impl Token for i64 {
     const IGNORE: Self = -100;
 }
 
-/// Where the tokens are in a padded batch. Positions count from the start of the batch.
-pub struct Grid<'a, T> {
-    pub width: usize,
-    extents: &'a [[usize; 2]],
+/// The documents of a batch, and which of their positions are real tokens.
+pub struct Documents<'a, T> {
+    pub placement: &'a Placement,
     attention: Option<&'a [T]>,
 }
 
-impl<'a, T: Token> Grid<'a, T> {
-    /// `extents` has the start and the end of each row within its `width`.
-    pub fn new(
-        width: usize,
-        extents: &'a [[usize; 2]],
-        attention: Option<&'a [T]>,
-    ) -> Result<Self> {
-        if extents.iter().any(|&[start, end]| start > end || end > width) {
-            return Err(Error::Batch("a row reaches past the width of its batch".into()));
-        }
-        let grid = Self { width, extents, attention };
-        attention.map_or(Ok(()), |mask| grid.check("attention_mask", mask))?;
-        Ok(grid)
+impl<'a, T: Token> Documents<'a, T> {
+    pub fn new(placement: &'a Placement, attention: Option<&'a [T]>) -> Result<Self> {
+        let documents = Self { placement, attention };
+        attention.map_or(Ok(()), |mask| documents.check("attention_mask", mask))?;
+        Ok(documents)
     }
 
     /// Refuses a column that does not have one value for each position.
     pub fn check<V>(&self, column: &str, values: &[V]) -> Result<()> {
-        if Some(values.len()) == self.rows().checked_mul(self.width) {
+        if values.len() == self.placement.dims().iter().product() {
             return Ok(());
         }
         Err(Error::column(column, "does not have one value for each of the input_ids"))
     }
 
-    pub fn rows(&self) -> usize {
-        self.extents.len()
-    }
-
-    /// All of a row's positions, padding included.
-    pub fn line(&self, row: usize) -> Range<usize> {
-        row * self.width..(row + 1) * self.width
-    }
-
-    /// A row as the user gave it, with any padding that it came with.
-    pub fn given(&self, row: usize) -> Range<usize> {
-        let [start, end] = self.extents[row];
-        row * self.width + start..row * self.width + end
-    }
-
-    /// A row from its first token to its last.
-    pub fn tokens(&self, row: usize) -> Range<usize> {
-        let given = self.given(row);
-        let start = given.clone().find(|&at| self.attends(at)).unwrap_or(given.end);
-        start..(start..given.end).rfind(|&at| self.attends(at)).map_or(start, |last| last + 1)
+    /// Each document, with its positions from its first token to its last. The two differ if its
+    /// row came padded.
+    pub fn iter(&self) -> impl Iterator<Item = (Document, Range<usize>)> {
+        self.placement.documents().map(|document| {
+            let Range { start, end } = document.place;
+            let start = (start..end).find(|&at| self.attends(at)).unwrap_or(end);
+            let end = (start..end).rfind(|&at| self.attends(at)).map_or(start, |last| last + 1);
+            (document, start..end)
+        })
     }
 
     pub fn attends_all(&self, range: Range<usize>) -> bool {
@@ -112,15 +93,15 @@ impl<'a, T: Token> Grid<'a, T> {
 #[derive(Clone, Copy, Debug)]
 pub struct Draws {
     pub key: [u64; 2],
-    /// The batch's number; `None` makes each row's numbers depend on its tokens instead.
+    /// The batch's number; `None` makes each document's numbers depend on its tokens instead.
     pub batch: Option<u64>,
 }
 
 impl Draws {
     #[allow(clippy::cast_possible_truncation)]
-    pub fn for_row<T: Token>(self, row: usize, tokens: &[T]) -> Result<Rng> {
+    pub fn for_document<T: Token>(self, number: usize, tokens: &[T]) -> Result<Rng> {
         if let Some(batch) = self.batch {
-            return Ok(Rng::new(self.key, [row as u64, batch]));
+            return Ok(Rng::new(self.key, [number as u64, batch]));
         }
         // One spelling, whatever the dtype and the byte order.
         let mut words = try_vec(tokens.len())?;

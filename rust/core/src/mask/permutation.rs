@@ -18,7 +18,8 @@ pub struct Permutation<T> {
 const CONTEXT: i32 = -1;
 
 impl<T: Token> Permutation<T> {
-    /// Masks spans in `ids`. `hidden[row][i][j]` becomes 1 where token `i` may not see token `j`.
+    /// Masks spans in `ids`, which have one document on each line. `hidden[line][i][j]` becomes 1
+    /// where token `i` may not see token `j`.
     #[allow(clippy::cast_possible_truncation, clippy::cast_sign_loss, clippy::cast_precision_loss)]
     pub fn apply(
         &self,
@@ -28,15 +29,16 @@ impl<T: Token> Permutation<T> {
         labels: &mut [T],
         hidden: &mut [f32],
     ) -> Result<()> {
-        let grid = words.grid;
-        let (width, half) = (grid.width, grid.width / 2);
+        let width = words.documents.placement.width();
+        let half = width / 2;
         let last = i32::try_from(width).map_err(|_| Error::OutOfMemory(usize::MAX))?;
         let mut ranks = try_collect(0..last)?;
         let mut target_ranks = try_collect(0..last)?;
         fill(labels, T::IGNORE);
-        for (row, hidden) in hidden.chunks_exact_mut((width * width).max(1)).enumerate() {
-            let (line, tokens) = (grid.line(row), grid.tokens(row));
-            let mut rng = draws.for_row(row, &ids[tokens.clone()])?;
+        let lines = hidden.chunks_exact_mut((width * width).max(1)).zip(words.documents.iter());
+        for (number, (hidden, (_, tokens))) in lines.enumerate() {
+            let line = number * width..(number + 1) * width;
+            let mut rng = draws.for_document(number, &ids[tokens.clone()])?;
             let is_ordinary = |at: usize| tokens.contains(&at) && words.is_ordinary(ids, at);
 
             // A mask that depends on the tokens alone can't depend on the padding before them.

@@ -2,11 +2,11 @@
 
 use std::hint::select_unpredictable;
 
-use super::{Draws, Grid, Token};
+use super::{Documents, Draws, Token};
 use crate::error::{try_collect, try_vec};
-use crate::layout::{Piece, Side};
+use crate::placement::Placement;
 use crate::rng::{Rng, ones};
-use crate::simd::{fill, vectorized};
+use crate::simd::vectorized;
 use crate::{Error, Result};
 
 #[derive(Clone, Copy)]
@@ -15,13 +15,13 @@ pub struct Noise {
     pub mean_span: f64,
 }
 
-/// How much of a row is dropped. It follows from the row's length alone.
+/// How much of a document is dropped. It follows from its length alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Counts {
     kept: usize,
     dropped: usize,
     spans: usize,
-    /// 1 if the row ends with EOS.
+    /// 1 if the input and the labels end with EOS.
     eos: usize,
 }
 
@@ -55,27 +55,21 @@ pub struct SpanCorruption<'a, T> {
     pub noise: Noise,
     pub sentinels: &'a [T],
     pub eos: Option<T>,
-    pub pad: T,
-    pub side: Side,
-}
-
-/// The three columns of the result, each `rows` × its width.
-pub struct Corrupted<'a, T> {
-    pub ids: &'a mut [T],
-    pub attention: &'a mut [T],
-    pub labels: &'a mut [T],
+    /// Whether a document that lacks a final EOS gets one.
+    pub appends_eos: bool,
 }
 
 impl<T: Token> SpanCorruption<'_, T> {
-    /// Checks every row, and says what becomes of it.
-    pub fn plan(&self, grid: &Grid<T>, ids: &[T]) -> Result<Vec<Counts>> {
-        let mut plan = try_vec(grid.rows())?;
-        for row in 0..grid.rows() {
-            let refuse = |problem: String| Err(Error::cell(row, "input_ids", problem));
-            let range = grid.tokens(row);
+    /// Checks every document, and says what becomes of it.
+    pub fn plan(&self, documents: &Documents<T>, ids: &[T]) -> Result<Vec<Counts>> {
+        let mut plan = try_vec(documents.placement.pieces().len())?;
+        for (document, range) in documents.iter() {
+            let refuse = |problem: String| Err(Error::cell(document.row, "input_ids", problem));
             let tokens = &ids[range.clone()];
-            let ends_with_eos = self.eos.is_some() && tokens.last() == self.eos.as_ref();
-            let counts = self.noise.counts(tokens.len(), ends_with_eos);
+            let has_eos = self.eos.is_some() && tokens.last() == self.eos.as_ref();
+            let gains_eos = self.appends_eos && self.eos.is_some() && !has_eos && !range.is_empty();
+            let length = tokens.len() + usize::from(gains_eos);
+            let counts = self.noise.counts(length, has_eos || gains_eos);
             let Some(used) = self.sentinels.get(..counts.spans) else {
                 return refuse(format!(
                     "{} tokens need {} sentinels, but the tokenizer has {}; \
@@ -89,7 +83,7 @@ impl<T: Token> SpanCorruption<'_, T> {
                 let id: i64 = id.into();
                 return refuse(format!("already holds the sentinel {id}; remove it from the text"));
             }
-            if !grid.attends_all(range) {
+            if !documents.attends_all(range) {
                 return refuse("has padding between its tokens; remove it".into());
             }
             plan.push(counts);
@@ -97,29 +91,23 @@ impl<T: Token> SpanCorruption<'_, T> {
         Ok(plan)
     }
 
+    /// Writes each document's input and labels where their placements, made from `plan`, have them.
+    /// The padding is left to the caller.
     pub fn apply(
         &self,
-        grid: &Grid<T>,
-        ids: &[T],
+        (documents, ids): (&Documents<T>, &[T]),
         plan: &[Counts],
         draws: Draws,
-        out: &mut Corrupted<T>,
+        (input_places, inputs): (&Placement, &mut [T]),
+        (label_places, labels): (&Placement, &mut [T]),
     ) -> Result<()> {
-        let width = out.ids.len() / plan.len().max(1);
-        let label_width = out.labels.len() / plan.len().max(1);
-        let (mut kept, mut dropped) = (Splitter::new(grid.width)?, Splitter::new(grid.width)?);
-        for (row, counts) in plan.iter().enumerate() {
-            let mut rest = &ids[grid.tokens(row)];
-            let mut rng = draws.for_row(row, rest)?;
-            let piece = Piece::new(0..counts.input_length(), width, self.side);
-            let attention = frame(&mut out.attention[row * width..][..width], &piece, T::zeroed());
-            fill(attention, T::from(1));
-            let mut inputs = frame(&mut out.ids[row * width..][..width], &piece, self.pad);
-            // The decoder reads its labels from the first position, whatever the tokenizer's side.
-            let piece = Piece::new(0..counts.label_length(), label_width, Side::Right);
-            let line = &mut out.labels[row * label_width..][..label_width];
-            let mut labels = frame(line, &piece, T::IGNORE);
-
+        let longest = plan.iter().map(|counts| counts.kept.max(counts.dropped)).max().unwrap_or(0);
+        let (mut kept, mut dropped) = (Splitter::new(longest)?, Splitter::new(longest)?);
+        for (number, ((_, tokens), counts)) in documents.iter().zip(plan).enumerate() {
+            let mut rng = draws.for_document(number, &ids[tokens.clone()])?;
+            let mut rest = &ids[tokens][..counts.kept + counts.dropped];
+            let mut inputs = &mut inputs[input_places.pieces()[number].place()];
+            let mut labels = &mut labels[label_places.pieces()[number].place()];
             let kept = kept.split(counts.kept, counts.spans, &mut rng);
             let dropped = dropped.split(counts.dropped, counts.spans, &mut rng);
             for ((&kept, &dropped), &sentinel) in kept.iter().zip(dropped).zip(self.sentinels) {
@@ -127,18 +115,12 @@ impl<T: Token> SpanCorruption<'_, T> {
                 labels = append_first(append(labels, &[sentinel]), &rest[kept..], dropped);
                 rest = &rest[kept + dropped..];
             }
-            append(inputs, rest);
-            append(labels, &rest[rest.len() - counts.eos..]);
+            let eos = &self.eos.as_slice()[..counts.eos];
+            append(append(inputs, rest), eos);
+            append(labels, eos);
         }
         Ok(())
     }
-}
-
-/// Pads `line` round `piece`, and returns the piece's place.
-fn frame<'a, T: Copy>(line: &'a mut [T], piece: &Piece, pad: T) -> &'a mut [T] {
-    fill(&mut line[..piece.at], pad);
-    fill(&mut line[piece.end()..], pad);
-    &mut line[piece.at..piece.end()]
 }
 
 #[inline]

@@ -3,24 +3,24 @@
 use std::hint::select_unpredictable;
 use std::ops::Range;
 
-use super::words::{Boundaries, Words};
+use super::words::{WordBreaks, Words};
 use super::{Draws, Token};
 use crate::Result;
 use crate::error::try_vec;
 use crate::rng::{Chance, Rng, ones};
 use crate::simd::fill;
 
-/// How a row's targets are chosen.
+/// How a document's targets are chosen.
 #[derive(Clone, Copy)]
 pub enum Selection<'a, T> {
     /// Each word by itself.
     Independent(Chance),
-    /// BERT's: words in random order, as long as they fit a share of the row's length.
-    /// `joined` lists, in equal parts for each row, further positions that continue a word.
+    /// BERT's: words in random order, as long as they fit a share of the document's length.
+    /// `joined` lists, in equal parts for each document, further positions that continue a word.
     Budget { share: f64, joined: &'a [T] },
 }
 
-/// BERT's cap on a row's budget.
+/// BERT's cap on a document's budget.
 const MAX_BUDGET: usize = 512;
 
 /// What becomes of a target in the input. It stays as it is with the chance that is left.
@@ -31,7 +31,7 @@ pub struct Corruption<T> {
     pub random_if_unmasked: Chance,
 }
 
-/// Corrupts the targets in `ids`, and gives only them a label. A row gets `at_least` that many
+/// Corrupts the targets in `ids`, and gives only them a label. A document gets `at_least` that many
 /// targets, if it has the ordinary tokens.
 pub fn mask<T: Token>(
     words: &Words<T>,
@@ -41,11 +41,13 @@ pub fn mask<T: Token>(
     ids: &mut [T],
     labels: &mut [T],
 ) -> Result<()> {
-    let grid = words.grid;
-    let mut targets = try_vec(grid.width)?;
-    for row in 0..grid.rows() {
-        let tokens = grid.tokens(row);
-        let mut rng = draws.for_row(row, &ids[tokens.clone()])?;
+    let documents = words.documents;
+    let mut targets = try_vec(documents.placement.width())?;
+    let mut filled = 0;
+    let count = documents.placement.documents().count();
+    let mut row_before = None;
+    for (number, (document, tokens)) in documents.iter().enumerate() {
+        let mut rng = draws.for_document(number, &ids[tokens.clone()])?;
         // Words are told apart by their ids, so all are chosen before any is corrupted.
         targets.clear();
         match selection {
@@ -53,15 +55,22 @@ pub fn mask<T: Token>(
                 choose_independently(words, ids, &tokens, chance, &mut rng, &mut targets);
             }
             Selection::Budget { share, joined } => {
-                let part = joined.len() / grid.rows();
-                let all = all_words(words, ids, row, &joined[row * part..][..part])?;
+                // Positions count from the row's start, but in a pack from the document's.
+                let is_first = row_before.replace(document.row) != Some(document.row);
+                let offset = if is_first { document.offset } else { 0 };
+                let (part, position) =
+                    (joined.len() / count, |at| at - document.place.start + offset);
+                let all =
+                    all_words(words, ids, &tokens, &joined[number * part..][..part], position)?;
                 spend(all, budget(tokens.len(), share), &mut rng, &mut targets);
             }
         }
         top_up(words, ids, &tokens, at_least, &mut rng, &mut targets)?;
-        fill(&mut labels[grid.line(row)], T::IGNORE);
+        fill(&mut labels[filled..tokens.end], T::IGNORE);
+        filled = tokens.end;
         corruption.apply(&targets, words.vocabulary.ordinary, &mut rng, ids, labels)?;
     }
+    fill(&mut labels[filled..], T::IGNORE);
     Ok(())
 }
 
@@ -102,7 +111,7 @@ fn choose_independently<T: Token>(
 ) {
     for start in tokens.clone().step_by(64) {
         let hits = ones(rng.bits(chance, (tokens.end - start).min(64))).map(|nth| start + nth);
-        if let Boundaries::Tokens = words.boundaries {
+        if let WordBreaks::Tokens = words.breaks {
             targets.extend(hits.filter(|&at| words.is_ordinary(ids, at)));
         } else {
             hits.for_each(|at| targets.extend(words.starting_at(ids, tokens, at)));
@@ -139,16 +148,16 @@ fn top_up<T: Token>(
 fn all_words<T: Token>(
     words: &Words<T>,
     ids: &[T],
-    row: usize,
+    tokens: &Range<usize>,
     joined: &[T],
+    position: impl Fn(usize) -> usize,
 ) -> Result<Vec<Range<usize>>> {
-    let (given, tokens) = (words.grid.given(row), words.grid.tokens(row));
     let mut continuing = try_vec(joined.len())?;
     continuing.extend(joined.iter().map(|position| position.index()));
     continuing.sort_unstable();
     let mut all: Vec<Range<usize>> = try_vec(tokens.len())?;
-    for word in tokens.clone().map(|at| words.starting_at(ids, &tokens, at)) {
-        let continues = || continuing.binary_search(&(word.start - given.start)).is_ok();
+    for word in tokens.clone().map(|at| words.starting_at(ids, tokens, at)) {
+        let continues = || continuing.binary_search(&position(word.start)).is_ok();
         match all.last_mut() {
             _ if word.is_empty() => {}
             Some(last) if last.end == word.start && continues() => last.end = word.end,
@@ -177,19 +186,20 @@ fn spend(mut words: Vec<Range<usize>>, budget: usize, rng: &mut Rng, targets: &m
 
 #[cfg(test)]
 mod tests {
-    use super::super::{Grid, Vocabulary};
+    use super::super::{Documents, Vocabulary};
     use super::*;
+    use crate::placement::Placement;
 
     fn labels_of(
         ids: &[i64],
-        boundaries: Boundaries<i64>,
+        breaks: WordBreaks<i64>,
         selection: (Selection<i64>, usize),
     ) -> Vec<i64> {
-        let extents = [[0, ids.len()]];
-        let grid = Grid::new(ids.len(), &extents, None).unwrap();
+        let placement = Placement::stacked("ids", 1, ids.len()).unwrap();
+        let documents = &Documents::new(&placement, None).unwrap();
         let flags = [Vocabulary::SPECIAL, 0, Vocabulary::CONTINUES];
         let vocabulary = Vocabulary { flags: &flags, ordinary: &[1, 2] };
-        let words = Words { grid: &grid, vocabulary, special: None, boundaries };
+        let words = Words { documents, vocabulary, special: None, breaks };
         let always = Chance::new(1.0);
         let corruption = Corruption { mask_id: 9, masked: always, random_if_unmasked: always };
         let mut labels = vec![0; ids.len()];
@@ -204,14 +214,14 @@ mod tests {
         for length in 0..200 {
             let ids: Vec<i64> = (0..length).map(|i| i % 4).collect();
             let expected: Vec<_> = ids.iter().map(|&id| if id == 0 { -100 } else { id }).collect();
-            assert_eq!(labels_of(&ids, Boundaries::Tokens, all), expected);
-            assert_eq!(labels_of(&ids, Boundaries::Markers, all), expected);
+            assert_eq!(labels_of(&ids, WordBreaks::Tokens, all), expected);
+            assert_eq!(labels_of(&ids, WordBreaks::Markers, all), expected);
         }
     }
 
     #[test]
     fn topping_up_takes_a_whole_word() {
         let one = (Selection::Independent(Chance::new(0.0)), 1);
-        assert_eq!(labels_of(&[0, 1, 2, 2, 0], Boundaries::Markers, one), [-100, 1, 2, 2, -100]);
+        assert_eq!(labels_of(&[0, 1, 2, 2, 0], WordBreaks::Markers, one), [-100, 1, 2, 2, -100]);
     }
 }

@@ -1,15 +1,16 @@
-//! Conversion, widths, truncation and joined rows, each against its definition.
+//! Conversion, widths and truncation, each against its definition.
 
 use fastcollate_core::convert::{convert, narrowest};
+use fastcollate_core::documents::{Cut, real_runs};
 use fastcollate_core::element::{DType, Element, Kind, Scalar};
-use fastcollate_core::layout::{Piece, Side, truncate};
+use fastcollate_core::placement::Side;
 use fastcollate_core::width::{Padding, Width};
-use fastcollate_core::{flatten, with_element};
+use fastcollate_core::with_element;
 
 use crate::choices::Choices;
 
 pub fn check(choices: &mut Choices) {
-    choices.pick(&[conversion, narrowing, width, truncation, joined_rows, runs])(choices);
+    choices.pick(&[conversion, narrowing, width, truncation, runs])(choices);
 }
 
 const DTYPES: [DType; 12] = {
@@ -127,61 +128,13 @@ fn truncation(choices: &mut Choices) {
     let length = choices.up_to(30);
     let (limit, end) = (choices.up_to(length), choices.up_to(length));
     let real = choices.up_to(end)..end;
-    let [cut, side] = [(); 2].map(|()| choices.pick(&[Side::Left, Side::Right]));
-    let take = truncate(length, &real, limit, cut);
+    let cut = choices.pick(&[Side::Left, Side::Right]);
+    let take = Cut { limit, side: cut }.kept(length, &real);
     assert!(take.len() == limit && take.end <= length);
     let lost = real.len().saturating_sub(limit);
     let expected =
         if cut == Side::Left { real.start + lost..real.end } else { real.start..real.end - lost };
-    assert!(take.clone().filter(|at| real.contains(at)).eq(expected.clone()));
-
-    let width = limit + choices.up_to(5);
-    let part = Piece::new(take.clone(), width, side).for_part(&real);
-    let first = if side == Side::Left { width - limit } else { 0 };
-    let places = expected.map(|at| (at - real.start, first + at - take.start));
-    assert!(part.take.clone().zip(part.at..).eq(places) && part.end() <= width);
-}
-
-fn joined_rows(choices: &mut Choices) {
-    let width = 1 + choices.up_to(40);
-    let (mut offsets, mut ends) = (vec![0], Vec::new());
-    // For each position: its row, its place in the row, and the row's number on its line.
-    let mut tokens: Vec<(i32, i64, i32)> = Vec::new();
-    let mut row = 0;
-    for _ in 0..=choices.up_to(2) {
-        let (end, mut used, mut number) = (choices.up_to(width), 0, 0);
-        while used < width {
-            let length = if used < end { 1 + choices.up_to(end - used - 1) } else { width - used };
-            number = if used < end { number + 1 } else { 0 };
-            tokens.extend((0..).take(length).map(|place| (row, place, number)));
-            offsets.push(tokens.len());
-            (row, used) = (row + 1, used + length);
-        }
-        ends.push(end);
-    }
-    let first = choices.pick(&[0, 2, -5, 1 << 40]);
-    let [mut positions, mut labels] = [(); 2].map(|()| vec![77_i64; tokens.len()]);
-    let [mut rows, mut segments] = [(); 2].map(|()| vec![77; tokens.len()]);
-    let (mut mask, is_causal) = (vec![77.0; tokens.len() * width], choices.pick(&[true, false]));
-    flatten::positions(&mut positions, &offsets, first);
-    flatten::row_numbers(&mut rows, &offsets);
-    flatten::segment_ids(&mut segments, &offsets, width, &ends);
-    flatten::hide_first_tokens(&mut labels, &offsets, -1);
-    flatten::fill_padding(&mut labels, width, &ends, -2);
-    flatten::block_mask(&mut mask, &offsets, width, is_causal);
-    for (at, &(row, place, number)) in tokens.iter().enumerate() {
-        assert_eq!((rows[at], positions[at], segments[at]), (row, first + place, number));
-        let label = match (number, place) {
-            (0, _) => -2,
-            (_, 0) => -1,
-            _ => 77,
-        };
-        assert_eq!(labels[at], label);
-        for (value, key) in mask[at * width..][..width].iter().zip(at / width * width..) {
-            let sees = tokens[key].0 == row && (key <= at || !is_causal);
-            assert_eq!(value.to_bits(), if sees { 0 } else { f32::MIN.to_bits() });
-        }
-    }
+    assert!(take.filter(|at| real.contains(at)).eq(expected));
 }
 
 fn runs(choices: &mut Choices) {
@@ -190,6 +143,5 @@ fn runs(choices: &mut Choices) {
     let is_real = |at: usize| values.get(at).is_some_and(|&value| value != 0);
     let starts = (0..count).filter(|&at| is_real(at) && (at == 0 || !is_real(at - 1)));
     let ends = (1..=count).filter(|&at| is_real(at - 1) && !is_real(at));
-    assert!(flatten::real_runs(&values).eq(starts.zip(ends).map(|(start, end)| start..end)));
-    assert!(flatten::restarts(&values).eq((1..count).filter(|&at| values[at] <= values[at - 1])));
+    assert!(real_runs(&values).eq(starts.zip(ends).map(|(start, end)| start..end)));
 }

@@ -3,6 +3,7 @@
 mod choices;
 mod columns;
 mod objectives;
+mod placement;
 mod planner;
 
 use choices::Choices;
@@ -19,6 +20,11 @@ fn on_seeded_bytes(cases: u64, check: fn(&mut Choices)) {
 #[test]
 fn column_kernels_equal_their_definitions() {
     on_seeded_bytes(4000, columns::check);
+}
+
+#[test]
+fn every_token_lies_in_its_document_on_its_line() {
+    on_seeded_bytes(3000, placement::check);
 }
 
 #[test]

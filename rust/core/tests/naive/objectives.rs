@@ -3,16 +3,17 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use fastcollate_core::layout::Side;
 use fastcollate_core::mask::causal::{labels_by_id, labels_by_position};
 use fastcollate_core::mask::markers::{Marker, Spelling};
 use fastcollate_core::mask::permutation::Permutation;
 use fastcollate_core::mask::replies::Replies;
-use fastcollate_core::mask::spans::{Corrupted, Noise, SpanCorruption};
+use fastcollate_core::mask::spans::{Counts, Noise, SpanCorruption};
 use fastcollate_core::mask::tokens::{Corruption, Selection, mask};
-use fastcollate_core::mask::words::{Boundaries, Words};
-use fastcollate_core::mask::{Draws, Grid, Vocabulary};
+use fastcollate_core::mask::words::{WordBreaks, Words};
+use fastcollate_core::mask::{Documents, Draws, Vocabulary};
+use fastcollate_core::placement::{Lines, Piece, Placement, Side};
 use fastcollate_core::rng::Chance;
+use fastcollate_core::width::{Padding, Width};
 
 use crate::choices::Choices;
 
@@ -27,9 +28,9 @@ const VOCABULARY: Vocabulary = Vocabulary {
 };
 const CHANCES: [f64; 5] = [0.15, 1.0, 0.0, 0.5, 1e-300];
 
+/// Each row is one document, padded on a line of its own or joined with others.
 struct Batch {
-    width: usize,
-    extents: Vec<[usize; 2]>,
+    placement: Placement,
     attention: Option<Vec<i64>>,
     ids: Vec<i64>,
     draws: Draws,
@@ -37,38 +38,44 @@ struct Batch {
 
 pub fn check(choices: &mut Choices) {
     let objective = choices.pick(&[causal, masking, masking, spans, permutation, replies]);
-    let (rows, width) = (choices.up_to(3), choices.up_to(140));
-    let extents = choices.many(rows, |choices| {
-        let end = width - choices.up_to(width) * choices.up_to(1);
-        [choices.up_to(end) * choices.up_to(1), end]
-    });
+    let (rows, longest) = (choices.up_to(3), choices.up_to(140));
+    let lengths = choices.many(rows, |choices| longest - choices.up_to(longest) * choices.up_to(1));
+    let pieces = lengths.iter().enumerate().map(|(row, &n)| Piece::new(row, 0..n)).collect();
+    let sharing =
+        choices.pick(&[Lines::PerDocument, Lines::PerRow, Lines::One, Lines::Filled(longest)]);
+    let width = Width { padding: Padding::Longest, multiple_of: 1 + choices.up_to(3) };
+    let side = choices.pick(&[Side::Right, Side::Left]);
+    let placement = Placement::new("ids", pieces, sharing, &width, side).unwrap();
+    let positions = placement.dims().iter().product();
     let (holes, kinds) = (choices.pick(&[0, 2, 200]), 1 + choices.up_to(9));
     let attention = (holes > 0)
-        .then(|| choices.many(rows * width, |choices| i64::from(choices.up_to(holes) < holes)));
+        .then(|| choices.many(positions, |choices| i64::from(choices.up_to(holes) < holes)));
     let known = &[1, 2, 3, EOS, 5, 6, -1, i64::MAX, i64::MIN, 1002][..kinds];
-    let ids = choices.many(rows * width, |choices| choices.pick(known));
+    let ids = choices.many(positions, |choices| choices.pick(known));
     let draws =
         Draws { key: [choices.up_to(255) as u64, 0], batch: choices.pick(&[None, Some(3)]) };
-    objective(&Batch { width, extents, attention, ids, draws }, choices);
+    objective(&Batch { placement, attention, ids, draws }, choices);
 }
 
 impl Batch {
-    fn grid(&self) -> Grid<'_, i64> {
-        Grid::new(self.width, &self.extents, self.attention.as_deref()).unwrap()
+    fn documents(&self) -> Documents<'_, i64> {
+        Documents::new(&self.placement, self.attention.as_deref()).unwrap()
     }
 
     fn rows(&self) -> Range<usize> {
-        0..self.extents.len()
+        0..self.placement.pieces().len()
     }
 
-    fn line(&self, row: usize) -> Range<usize> {
-        row * self.width..(row + 1) * self.width
+    fn place(&self, row: usize) -> Range<usize> {
+        self.placement.pieces()[row].place()
+    }
+
+    fn row_at(&self, at: usize) -> Option<usize> {
+        self.rows().find(|&row| self.place(row).contains(&at))
     }
 
     fn is_real(&self, at: usize) -> bool {
-        let [start, end] = self.extents[at / self.width];
-        (start..end).contains(&(at % self.width))
-            && self.attention.as_ref().is_none_or(|mask| mask[at] != 0)
+        self.row_at(at).is_some() && self.attention.as_ref().is_none_or(|mask| mask[at] != 0)
     }
 
     fn is_ordinary(&self, at: usize) -> bool {
@@ -77,7 +84,7 @@ impl Batch {
 
     /// From a row's first real position to its last.
     fn tokens(&self, row: usize) -> Range<usize> {
-        let real: Vec<_> = self.line(row).filter(|&at| self.is_real(at)).collect();
+        let real: Vec<_> = self.place(row).filter(|&at| self.is_real(at)).collect();
         real.first().map_or(0..0, |&first| first..real[real.len() - 1] + 1)
     }
 
@@ -92,12 +99,12 @@ impl Batch {
 
 fn causal(batch: &Batch, choices: &mut Choices) {
     let (pad, mut labels) = (choices.pick(&[EOS, 1, i64::MIN]), batch.stale());
-    let loser = labels_by_id(&batch.grid(), &batch.ids, pad, &mut labels);
-    assert_eq!(labels, batch.labels_where(|at| batch.ids[at] != pad));
+    let row_with_hidden_label = labels_by_id(&batch.documents(), &batch.ids, pad, &mut labels);
+    assert_eq!(labels, batch.labels_where(|at| batch.row_at(at).is_some() && batch.ids[at] != pad));
     let lost = (0..labels.len()).find(|&at| batch.is_real(at) && batch.ids[at] == pad);
-    assert_eq!(loser, lost.map(|at| at / batch.width));
+    assert_eq!(row_with_hidden_label, lost.and_then(|at| batch.row_at(at)));
     labels.fill(STALE);
-    labels_by_position(&batch.grid(), &batch.ids, IGNORE, &mut labels);
+    labels_by_position(&batch.documents(), &batch.ids, &mut labels);
     assert_eq!(labels, batch.labels_where(|at| batch.is_real(at)));
 }
 
@@ -110,14 +117,18 @@ fn masking(batch: &Batch, choices: &mut Choices) {
     let (word_ids, special) = marks.split_at(size);
     let joined = choices.many(2 * batch.rows().len(), |choices| choices.pick(&[-1, 1, 2, 7]));
     let styles = [
-        Boundaries::Tokens,
-        Boundaries::Markers,
-        Boundaries::WordIds(word_ids),
-        Boundaries::Offsets(&marks),
+        WordBreaks::Tokens,
+        WordBreaks::Markers,
+        WordBreaks::WordIds(word_ids),
+        WordBreaks::Offsets(&marks),
     ];
-    let (grid, boundaries) = (&batch.grid(), styles[style]);
-    let words =
-        Words { grid, vocabulary: VOCABULARY, special: has_special.then_some(special), boundaries };
+    let (documents, breaks) = (&batch.documents(), styles[style]);
+    let words = Words {
+        documents,
+        vocabulary: VOCABULARY,
+        special: has_special.then_some(special),
+        breaks,
+    };
     let selection = if is_budget {
         Selection::Budget { share: chance, joined: &joined }
     } else {
@@ -136,11 +147,11 @@ fn masking(batch: &Batch, choices: &mut Choices) {
             && (!has_special || special[at] == 0)
             && (style != 2 || word_ids[at] >= 0)
     };
-    let continues = |at: usize| match boundaries {
-        Boundaries::Tokens => false,
-        Boundaries::Markers => [2, 5].contains(&given[at]) && ![3, 5].contains(&given[at - 1]),
-        Boundaries::WordIds(_) => word_ids[at] == word_ids[at - 1],
-        Boundaries::Offsets(_) => marks[2 * at] == marks[2 * at - 1],
+    let continues = |at: usize| match breaks {
+        WordBreaks::Tokens => false,
+        WordBreaks::Markers => [2, 5].contains(&given[at]) && ![3, 5].contains(&given[at - 1]),
+        WordBreaks::WordIds(_) => word_ids[at] == word_ids[at - 1],
+        WordBreaks::Offsets(_) => marks[2 * at] == marks[2 * at - 1],
     };
     let is_target = |at: usize| labels[at] != IGNORE;
     assert_eq!(labels, batch.labels_where(|at| is_target(at) && is_ordinary(at)));
@@ -151,13 +162,18 @@ fn masking(batch: &Batch, choices: &mut Choices) {
             id => id == given[at] && !(is_target(at) && masked.max(random) >= 1.0),
         };
         assert!(allowed, "position {at}: {} became {}", given[at], ids[at]);
-        if at % batch.width > 0 && is_ordinary(at - 1) && is_ordinary(at) && continues(at) {
+        if at > 0
+            && batch.row_at(at - 1) == batch.row_at(at)
+            && is_ordinary(at - 1)
+            && is_ordinary(at)
+            && continues(at)
+        {
             assert_eq!(is_target(at - 1), is_target(at), "a word was split at {at}");
         }
     }
     for row in batch.rows() {
-        let targets = batch.line(row).filter(|&at| is_target(at)).count();
-        let ordinary = batch.line(row).filter(|&at| is_ordinary(at)).count();
+        let targets = batch.place(row).filter(|&at| is_target(at)).count();
+        let ordinary = batch.place(row).filter(|&at| is_ordinary(at)).count();
         assert!(targets >= at_least.min(ordinary));
         if is_budget && at_least == 0 {
             let share = chance * f64::from(u32::try_from(batch.tokens(row).len()).unwrap());
@@ -172,40 +188,35 @@ fn masking(batch: &Batch, choices: &mut Choices) {
 
 /// Putting each dropped span back in place of its sentinel gives the row.
 fn spans(batch: &Batch, choices: &mut Choices) {
-    const PAD: i64 = -7;
     let sentinels: Vec<i64> = (1000..choices.pick(&[1100, 1100, 1003])).collect();
     let noise = Noise {
         density: choices.pick(&CHANCES),
         mean_span: choices.pick(&[3.0, 1.0, 20.0, 1e300]),
     };
-    let (eos, side) = (choices.pick(&[Some(EOS), None]), choices.pick(&[Side::Left, Side::Right]));
-    let corruption = SpanCorruption { noise, sentinels: &sentinels, eos, pad: PAD, side };
+    let (eos, appends_eos) = (choices.pick(&[Some(EOS), None]), choices.pick(&[false, true]));
+    let corruption = SpanCorruption { noise, sentinels: &sentinels, eos, appends_eos };
     let has_hole = batch.rows().flat_map(|row| batch.tokens(row)).any(|at| !batch.is_real(at));
-    let Ok(plan) = corruption.plan(&batch.grid(), &batch.ids) else {
+    let Ok(plan) = corruption.plan(&batch.documents(), &batch.ids) else {
         return assert!(has_hole || batch.ids.contains(&1002) || sentinels.len() == 3);
     };
     assert!(!has_hole);
-    let width = plan.iter().map(|c| c.input_length()).max().unwrap_or(0) + choices.up_to(2);
-    let label_width = plan.iter().map(|c| c.label_length()).max().unwrap_or(0) + choices.up_to(2);
-    let [mut ids, mut attention, mut labels] =
-        [width, width, label_width].map(|width| vec![STALE; width * plan.len()]);
-    let mut out = Corrupted { ids: &mut ids, attention: &mut attention, labels: &mut labels };
-    corruption.apply(&batch.grid(), &batch.ids, &plan, batch.draws, &mut out).unwrap();
+    let places = [Counts::input_length, Counts::label_length].map(|length| {
+        Placement::padded("ids", plan.iter().copied().map(length), &Width::LONGEST, Side::Left)
+            .unwrap()
+    });
+    let [mut ids, mut labels] = [0, 1].map(|nth| vec![STALE; places[nth].dims().iter().product()]);
+    let (inputs, targets) = ((&places[0], &mut ids[..]), (&places[1], &mut labels[..]));
+    corruption
+        .apply((&batch.documents(), &batch.ids), &plan, batch.draws, inputs, targets)
+        .unwrap();
 
-    assert!(ids.iter().map(|&id| i64::from(id != PAD)).eq(attention));
-    for (row, counts) in plan.iter().enumerate() {
-        let given = &batch.ids[batch.tokens(row)];
-        let line = &ids[row * width..][..width];
-        let (input, padding) = match side {
-            Side::Right => line.split_at(counts.input_length()),
-            Side::Left => {
-                let (padding, input) = line.split_at(width - counts.input_length());
-                (input, padding)
-            }
-        };
-        let (mut target, ignored) =
-            labels[row * label_width..][..label_width].split_at(counts.label_length());
-        assert!(padding.iter().all(|&id| id == PAD) && ignored.iter().all(|&id| id == IGNORE));
+    for row in batch.rows() {
+        let mut given = batch.ids[batch.tokens(row)].to_vec();
+        if appends_eos && given.last().is_some_and(|&last| last != EOS) {
+            given.extend(eos);
+        }
+        let input = &ids[places[0].pieces()[row].place()];
+        let mut target = &labels[places[1].pieces()[row].place()];
         if eos.is_some() && given.last() == Some(&EOS) {
             target = target.strip_suffix(&[EOS]).unwrap();
         }
@@ -221,20 +232,20 @@ fn spans(batch: &Batch, choices: &mut Choices) {
                 restored.push(*id);
             }
         }
-        assert_eq!((restored.as_slice(), dropped.next()), (given, None));
+        assert_eq!((&restored, dropped.next()), (&given, None));
     }
 }
 
 fn permutation(batch: &Batch, choices: &mut Choices) {
-    let width = batch.width;
-    if width % 2 == 1 || width > 80 {
+    let [lines, width] = batch.placement.dims();
+    if width % 2 == 1 || width > 80 || lines != batch.rows().len() {
         return;
     }
     let probability = choices.pick(&[0.17, 1.0, 0.6, 1e-300]);
     let max_span = choices.pick(&[5, 1, 1 << 31]);
-    let grid = &batch.grid();
+    let documents = &batch.documents();
     let words =
-        Words { grid, vocabulary: VOCABULARY, special: None, boundaries: Boundaries::Tokens };
+        Words { documents, vocabulary: VOCABULARY, special: None, breaks: WordBreaks::Tokens };
     let (mut ids, mut labels) = (batch.ids.clone(), batch.stale());
     let mut hidden = vec![0.5_f32; ids.len() * width];
     Permutation { mask_id: MASK, probability, max_span }
@@ -247,7 +258,7 @@ fn permutation(batch: &Batch, choices: &mut Choices) {
     for (i, &id) in ids.iter().enumerate() {
         assert!(if is_target(i) { batch.is_ordinary(i) } else { id == batch.ids[i] });
         assert!(probability < 1.0 || is_target(i) == batch.is_ordinary(i));
-        for j in batch.line(i / width) {
+        for j in i - i % width..i - i % width + width {
             if !is_target(j) {
                 assert!(!hides(i, j));
             } else if is_target(i) && i != j {
@@ -261,20 +272,26 @@ fn permutation(batch: &Batch, choices: &mut Choices) {
 
 fn replies(batch: &Batch, choices: &mut Choices) {
     // With a marker of one token, a reply is whatever was last opened by the response's.
-    let (response, instruction) = (&Marker::Ids(vec![2]), Some(&Marker::Ids(vec![3])));
-    let (grid, mut labels) = (batch.grid(), batch.stale());
-    let replies = Replies { response, instruction, eos: Some(EOS), ignore: IGNORE };
-    let unmarked = replies.label(&grid, &batch.ids, &mut labels).unwrap();
+    let (response, instructions) =
+        (&Marker::Ids(vec![2]), &[&Marker::Ids(vec![3]), &Marker::Ids(vec![5])]);
+    let (documents, mut labels) = (batch.documents(), batch.stale());
+    let replies = Replies { response, instructions, eos: Some(EOS), ignore: IGNORE };
+    let unmarked = replies.label(&documents, &batch.ids, &mut labels).unwrap();
     let mut in_reply = vec![false; labels.len()];
     for row in batch.rows() {
         let mut opener = 3;
         for (at, id) in batch.tokens(row).map(|at| (at, batch.ids[at])) {
-            opener = if id == 2 || id == 3 { id } else { opener };
+            opener = if [2, 3, 5].contains(&id) { id } else { opener };
             in_reply[at] = opener == 2 && id != 2 && batch.is_real(at);
         }
     }
     assert_eq!(labels, batch.labels_where(|at| in_reply[at]));
-    assert!(batch.rows().filter(|&row| !batch.ids[batch.tokens(row)].contains(&2)).eq(unmarked));
+    assert!(
+        batch
+            .rows()
+            .filter(|&row| !batch.ids[batch.tokens(row)].contains(&2))
+            .eq(unmarked.iter().map(|(row, _)| *row))
+    );
 
     // A marker of text is found exactly in the rows whose spelling holds it.
     let text = |choices: &mut Choices, least: usize| {
@@ -289,10 +306,11 @@ fn replies(batch: &Batch, choices: &mut Choices) {
     let spelling = Arc::new(spelling);
     let response = &Marker::text(spelling.clone(), &wanted).unwrap();
     let other = Marker::text(spelling, &text(choices, 1)).unwrap();
-    let instruction = choices.pick(&[None, Some(&other)]);
+    let instructions = &[&other][..choices.up_to(1)];
     labels.fill(STALE);
-    let unmarked =
-        Replies { response, instruction, ..replies }.label(&grid, &batch.ids, &mut labels).unwrap();
+    let unmarked = Replies { response, instructions, ..replies }
+        .label(&documents, &batch.ids, &mut labels)
+        .unwrap();
     assert_eq!(labels, batch.labels_where(|at| labels[at] != IGNORE && batch.is_real(at)));
     let spell = |&id: &i64| {
         usize::try_from(id).ok().and_then(|id| pieces.get(id)).map_or(&b"?"[..], Vec::as_slice)
@@ -301,5 +319,5 @@ fn replies(batch: &Batch, choices: &mut Choices) {
         let text: Vec<u8> = batch.ids[batch.tokens(row)].iter().flat_map(spell).copied().collect();
         !text.windows(wanted.len()).any(|window| window == wanted)
     };
-    assert!(batch.rows().filter(lacks_marker).eq(unmarked));
+    assert!(batch.rows().filter(lacks_marker).eq(unmarked.iter().map(|(row, _)| *row)));
 }

@@ -1,8 +1,9 @@
-"""The shortcut for the usual batch gives what the general rules give, or leaves it to them."""
+"""The fast path gives what the general path gives, or falls back to it."""
 
 import pathlib
 import types
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -40,24 +41,53 @@ def tokenizer(side="right", pad=5, names=("input_ids", "attention_mask")):
     )
 
 
-def takes_the_shortcut(collator, rows):
-    return _native.pad_usual(rows, collator._layout(), "np", np.asarray, fc.Batch) is not None
+def outcome(collator, rows, is_allowed=True):
+    """The batch or the error, with the warnings; and whether the fast path made the batch."""
+    place, taken = _native.place, []
 
+    def watched(rows, options, *rest):
+        # The fast path is not taken with pad values, even if they name no column.
+        if not is_allowed and options.pad_values is None:
+            options = options._replace(pad_values={})
+        placed = place(rows, options, *rest)
+        taken.append(placed.took_fast_path)
+        return placed
 
-def outcome(collator, rows):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with mock.patch.object(_native, "place", watched), warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
         try:
             batch = collator(rows)
         except ValueError as error:
-            return str(error)
+            return str(error), False
     columns = {name: np.asarray(column) for name, column in batch.items()}
-    return type(batch), [(name, c.dtype, c.shape, c.tolist()) for name, c in columns.items()]
+    found = [(name, c.dtype, c.shape, c.tolist()) for name, c in columns.items()]
+    said = [str(one.message) for one in said if one.category is fc.BatchWarning]
+    return (type(batch), found, said), taken == [True]
+
+
+def takes_the_fast_path(collator, rows):
+    return outcome(collator, rows)[1]
+
+
+def compare_both_ways(cases):
+    """`cases` draws rows and a maker of collators. A tenth of them must take the fast path."""
+    taken = []
+
+    @settings(max_examples=150)
+    @given(cases)
+    def compare(case):
+        rows, make = case
+        found, is_fast = outcome(make(), rows)
+        assert outcome(make(), rows, is_allowed=False) == (found, False)
+        taken.append(is_fast)
+
+    compare()
+    assert sum(taken) > len(taken) / 10
 
 
 @st.composite
 def batches(draw, per_token=PER_TOKEN, labels=(None, None, "label", "labels")):
-    """A usual batch, and in half of the cases one flaw in it."""
+    """A plain batch, and in half of the cases one flaw in it."""
     names = draw(st.permutations(["input_ids", *draw(st.sets(st.sampled_from(per_token)))]))
     container = draw(st.sampled_from(CONTAINERS))
     number = draw(st.sampled_from(NUMBERS))
@@ -92,39 +122,61 @@ def batches(draw, per_token=PER_TOKEN, labels=(None, None, "label", "labels")):
     return rows
 
 
-@settings(max_examples=300)
-@given(
-    rows=batches(),
-    options=st.sampled_from(OPTIONS),
-    side=st.sampled_from(["left", "right"]),
-    pad=st.sampled_from([5, 5, 5, None, 2**31]),
-    names=st.sampled_from([("input_ids", "attention_mask"), ("input_ids",)]),
-)
-def test_a_list_of_rows_gives_what_a_tuple_of_them_gives(
-    framework, rows, options, side, pad, names
-):
-    options = options | {"return_tensors": framework}
-    collator = fc.DataCollatorWithPadding(tokenizer(side, pad, names), **options)
-    assert outcome(collator, rows) == outcome(collator, tuple(rows))
+SIDES = st.sampled_from(["left", "right"])
+LAYOUTS = st.sampled_from([None, None, fc.Packed(), fc.Packed(capacity=40, return_seq_idx=True)])
 
 
-@settings(max_examples=150)
-@given(batches(PER_TOKEN[:-1], [None]), st.sampled_from(["left", "right"]), st.booleans())
-def test_an_objective_starts_from_the_same_batch_either_way(framework, rows, side, mlm):
-    def outcome_with(pad_values):
-        options = {"seed": 0, "pad_values": pad_values, "return_tensors": framework}
-        collator = fc.DataCollatorForLanguageModeling(shared("bert", side), mlm, **options)
-        return outcome(collator, rows)
+@pytest.mark.parametrize("kind", ["WithPadding", "ForTokenClassification", "ForSeq2Seq"])
+def test_a_padding_collator_gives_the_same_either_way(framework, kind):
+    @st.composite
+    def cases(draw):
+        names = draw(st.sampled_from([("input_ids", "attention_mask"), ("input_ids",)]))
+        padder = tokenizer(draw(SIDES), draw(st.sampled_from([5, 5, 5, 7, None, 2**31])), names)
+        options = draw(st.sampled_from(OPTIONS)) | {"return_tensors": framework}
+        if kind == "WithPadding":
+            rows = draw(batches())
+        else:
+            rows, options["layout"] = draw(batches(labels=[None])), draw(LAYOUTS)
+        if kind == "ForSeq2Seq" and draw(st.booleans()):
+            for row, labels in zip(rows, [row.get("labels") for row in rows[::-1]], strict=True):
+                row["labels"] = labels
+        return rows, lambda: getattr(fc, f"DataCollator{kind}")(padder, **options)
 
-    # The shortcut is not taken with pad values, even if they name no column.
-    assert outcome_with(None) == outcome_with({})
+    compare_both_ways(cases())
+
+
+@pytest.mark.parametrize("kind", ["masked", "causal", "words", "spans", "flattening", "trl"])
+def test_an_objective_gives_the_same_either_way(framework, kind):
+    @st.composite
+    def cases(draw):
+        side, layout = draw(SIDES), draw(LAYOUTS)
+        bert, seeded = shared("bert", side), {"seed": 0, "layout": layout}
+        make = {
+            "masked": lambda: fc.DataCollatorForLanguageModeling(bert, **seeded),
+            "causal": lambda: fc.DataCollatorForLanguageModeling(bert, False, **seeded),
+            "words": lambda: fc.DataCollatorForWholeWordMask(bert, **seeded),
+            "spans": lambda: fc.DataCollatorForSpanCorruption(shared("t5", side), seed=0),
+            "flattening": lambda: fc.DataCollatorWithFlattening(capacity=layout and 40),
+            "trl": lambda: fc.trl.DataCollatorForLanguageModeling(5, side == "left"),
+        }[kind]
+        names = draw(st.sampled_from([PER_TOKEN, ["special_tokens_mask"], ["labels"]]))
+        return draw(batches(names, [None])), lambda: lambda rows: make()(rows, framework)
+
+    if kind in ("words", "spans"):
+        pytest.importorskip("transformers")
+    compare_both_ways(cases())
 
 
 @pytest.mark.parametrize("container", CONTAINERS)
 @pytest.mark.parametrize("options", OPTIONS[:3] + OPTIONS[4:6])
-def test_a_tokenizers_rows_take_the_shortcut(container, options):
+def test_a_tokenizers_rows_take_the_fast_path(container, options):
     rows = [{"input_ids": container([7] * n), "label": n} for n in (1, 20)]
-    assert takes_the_shortcut(fc.DataCollatorWithPadding(tokenizer(), **options), rows)
+    options = options | {"return_tensors": "np"}
+    assert takes_the_fast_path(fc.DataCollatorWithPadding(tokenizer(), **options), rows)
+    rows = [{"input_ids": container([7] * n), "labels": container([1] * n)} for n in (1, 20)]
+    for kind in (fc.DataCollatorForTokenClassification, fc.DataCollatorForSeq2Seq):
+        assert takes_the_fast_path(kind(tokenizer(), **options), rows)
+    assert takes_the_fast_path(fc.DataCollatorWithFlattening("np"), rows)
 
 
 def test_a_key_that_only_prints_as_label_is_kept():
@@ -137,7 +189,7 @@ def test_rows_may_have_their_keys_in_any_order_and_as_other_objects():
     mask = "".join(["attention", "_mask"])
     rows = [{"input_ids": [7, 8], "attention_mask": [1, 0]}, {mask: [1], "input_ids": [9]}]
     collator = fc.DataCollatorWithPadding(tokenizer(), return_tensors="np")
-    assert takes_the_shortcut(collator, rows)
+    assert takes_the_fast_path(collator, rows)
     assert collator(rows).input_ids.tolist() == [[7, 8], [9, 5]]
     assert collator(rows).attention_mask.tolist() == [[1, 0], [1, 0]]
 

@@ -1,0 +1,30 @@
+//! Finds the columns that a task leaves out, though they would change a model's output or its loss.
+
+use fastcollate_core::columns::{Role, TOKEN_TYPES, role};
+
+use super::tokens::Tokens;
+use crate::input::table::{Column, Content};
+
+/// A column that can't be read matters no more than it did to transformers, which never looks.
+pub fn matters(column: &Column<'_>, tokens: &Tokens) -> bool {
+    let numbers = || match column.content() {
+        Ok(Content::Numbers(cells)) => Some(cells),
+        _ => None,
+    };
+    match role(&column.name) {
+        _ if column.is_blank() || column.is_text() => false,
+        Some(Role::LossMask) => true,
+        Some(_) if column.name == TOKEN_TYPES => numbers().is_some_and(|mut types| {
+            let mut scratch = Vec::new();
+            let is_used = |values: &[i64]| values.iter().fold(0, |all, value| all | value) != 0;
+            tokens.unwrap(&mut types, true).is_ok()
+                && (0..types.shapes.len())
+                    .any(|row| types.integers(row, &mut scratch).is_ok_and(is_used))
+        }),
+        Some(_) => false,
+        // Images and the like have several axes. A single number is an id, a length or a score.
+        None => numbers().is_some_and(|cells| {
+            tokens.aligns(&cells) || cells.shapes.iter().any(|shape| shape.depth() > 1)
+        }),
+    }
+}

@@ -1,0 +1,210 @@
+//! The fast path for the commonest batch: a tokenizer's integers, and perhaps labels.
+//!
+//! Planning takes longer than copying when rows are short. Here the ids alone give the placement,
+//! and every other cell is checked as it is copied. The result is exactly the general path's. The
+//! fast path raises no errors about rows: it falls back to the general path.
+
+use std::sync::Arc;
+
+use fastcollate_core::columns::{self, ATTENTION, Role, TOKEN_TYPES};
+use fastcollate_core::element::{DType, Element, Scalar};
+use fastcollate_core::error::try_collect;
+use fastcollate_core::placement::{Lines, Piece, Placement, Side};
+use fastcollate_core::width::Width;
+use pyo3::prelude::*;
+use pyo3::types::PyString;
+
+use super::arrangement::joined;
+use super::job::Job;
+use super::options::Labels;
+use super::own_padding::Written;
+use super::placed::Placed;
+use crate::error::Result;
+use crate::input::container::Container;
+use crate::input::table::{Column, Table};
+use crate::output::Output;
+
+/// Past this many elements in a column planning costs nothing to speak of, and a fault should be
+/// found before any memory is taken.
+const MAX_ELEMENTS: usize = 1 << 22;
+
+pub fn place<'py>(table: &Table<'py>, job: &Job<'_, 'py>) -> Result<Option<Placed>> {
+    let (options, py) = (job.options, job.py());
+    let is_plain =
+        options.pad_values.is_none() && options.loss_mask.is_none() && options.unpadding.is_none();
+    let is_masked = options.joining.is_some_and(|joining| joining.has_block_mask);
+    let written = match job.dtypes.int {
+        _ if !is_plain || is_masked || options.has_features || table.is_bare => None,
+        // Only TensorFlow has two types of integer.
+        int if int != job.dtypes.long
+            && (job.task.is_long
+                || job.task.labels != Labels::Any && table.get(job.labels).is_some()) =>
+        {
+            None
+        }
+        DType::I64 => write::<i64>(table, job),
+        _ => write::<i32>(table, job),
+    };
+    let Some((mut placed, outputs)) = written else { return Ok(None) };
+    let columns = placed.columns.bind(py);
+    for (column, output) in outputs {
+        columns.set_item(&column.key, output.map(|output| output.finish(py)).transpose()?)?;
+    }
+    placed.placement.iter().try_for_each(|placement| job.add_mask(columns, placement))?;
+    placed.has_own_mask = table.get(ATTENTION).is_some();
+    (placed.shares_lines, placed.took_fast_path) = (options.joining.is_some(), true);
+    Ok(Some(placed))
+}
+
+/// What becomes of a column.
+enum Plan<T> {
+    PadWithIds(T),
+    PadSeparately(T),
+    /// One number for each row.
+    Classes,
+    /// It is left out, if it has this value at every token.
+    Constant(T),
+    Dropped,
+    /// It keeps its place for an objective to fill.
+    Replaced,
+}
+
+/// Row 0 shows nearly every batch that is not for the fast path, before any work is done.
+fn plan<T: Element>(
+    column: &Column<'_>,
+    job: &Job<'_, '_>,
+    container: Container<'_>,
+    length: usize,
+) -> Option<Plan<T>> {
+    let (options, task, name) = (job.options, job.task, column.name.as_str());
+    let cell = &column.cells().filter(|_| column.key.is_instance_of::<PyString>())?[0];
+    let with_ids = |pad: Scalar| {
+        Some(Plan::PadWithIds(
+            T::from_scalar(pad).filter(|_| container.length(cell) == Some(length))?,
+        ))
+    };
+    if options.ids == name {
+        return with_ids(options.filler().ok()??);
+    }
+    let known = columns::find(name)?;
+    let is_labels = name == job.labels && task.labels != Labels::Any;
+    match known.role {
+        _ if name == ATTENTION && options.joining.is_some() => {
+            T::from_scalar(Scalar::Int(1)).map(Plan::Constant)
+        }
+        _ if name == TOKEN_TYPES && task.reports_dropped && !task.keeps(name) => {
+            Some(Plan::Constant(T::zeroed()))
+        }
+        Role::Tokenizer if name != ATTENTION && !task.keeps(name) => Some(Plan::Dropped),
+        Role::Labels if is_labels && task.keeps(name) => match task.labels {
+            Labels::Replaced => Some(Plan::Replaced),
+            Labels::Compared => None,
+            Labels::Sequence | Labels::Decoded if options.joining.is_none() => {
+                T::from_scalar(task.label_pad).map(Plan::PadSeparately)
+            }
+            _ => with_ids(task.label_pad),
+        },
+        Role::Labels if task.labels != Labels::Any || task.has_objective => None,
+        Role::Labels if container.number::<T>(cell).is_some() => Some(Plan::Classes),
+        Role::Tokenizer | Role::Labels => with_ids(options.pad(known.pad).ok()??),
+        _ => None,
+    }
+}
+
+type Outputs<'a, 'py> = Vec<(&'a Column<'py>, Option<Output>)>;
+
+fn write<'a, 'py, T: Element>(
+    table: &'a Table<'py>,
+    job: &Job<'_, 'py>,
+) -> Option<(Placed, Outputs<'a, 'py>)> {
+    let (options, task) = (job.options, job.task);
+    let name = options.ids.to_str().ok()?;
+    let ids = table.get(name)?.cells()?;
+    // Every column must come in it: beside lists of ids, an array may keep its own dtype.
+    let container = Container::of(&ids[0])?;
+    let length = container.length(&ids[0])?;
+    let plans = table.columns.iter().map(|column| plan::<T>(column, job, container, length));
+    let plans = plans.collect::<Option<Vec<_>>>()?;
+
+    let place = |cells: &[Bound<'_, PyAny>], (sharing, width, side): (Lines, &Width, Side)| {
+        let whole = |(row, cell)| Piece::new(row, 0..container.length(cell).unwrap_or(0));
+        let pieces = try_collect(cells.iter().enumerate().map(whole)).ok()?;
+        let longest = options.cut.map_or(MAX_ELEMENTS, |cut| cut.limit);
+        pieces.iter().all(|piece| (1..=longest).contains(&piece.take.end)).then_some(())?;
+        let placement = Placement::new("", pieces, sharing, width, side).ok()?;
+        (placement.dims().iter().product::<usize>() <= MAX_ELEMENTS).then(|| Arc::new(placement))
+    };
+    let placement = match options.joining.map(|joining| joined(joining, options, false)) {
+        Some((sharing, width, side)) => place(ids, (sharing, &width, side)),
+        None => place(ids, (Lines::PerDocument, &options.width, options.side)),
+    }?;
+    let lengths = |placement: &Placement| {
+        placement.pieces().iter().map(|piece| piece.take.end).collect::<Vec<_>>()
+    };
+    let copy = |cells, placement: &Placement, pad: T| {
+        let mut output = Output::new(name, T::DTYPE, &placement.dims()).ok()?;
+        container.place(cells, placement, pad, output.values()).map(|()| output)
+    };
+
+    let mut placed = Placed::of(job.py(), placement.clone());
+    let (mut outputs, mut label_places) = (Vec::with_capacity(plans.len()), None);
+    for (column, plan) in table.columns.iter().zip(plans) {
+        let cells = column.cells()?;
+        let output = match plan {
+            Plan::PadWithIds(pad) => {
+                if task.labels == Labels::Any
+                    && !options.has_token_labels
+                    && columns::role(&column.name) == Some(Role::Labels)
+                {
+                    placed.notes.has_token_labels =
+                        placement.pieces().iter().any(|piece| piece.take.end != length);
+                    // In rows of one length they may be classes, which only their values can tell.
+                    (placed.notes.has_token_labels || placement.width() == length).then_some(())?;
+                }
+                if column.name == job.labels {
+                    label_places = Some(placement.clone());
+                }
+                Some(copy(cells, &placement, pad)?)
+            }
+            Plan::PadSeparately(pad) => {
+                let (width, side) = options.for_sequences(task.labels);
+                let mut own = place(cells, (Lines::PerDocument, &width, side))?;
+                if task.labels == Labels::Sequence
+                    && options.could_shift_labels()
+                    && lengths(&own) == lengths(&placement)
+                {
+                    own = placement.clone();
+                }
+                Some(copy(cells, label_places.insert(own), pad)?)
+            }
+            Plan::Classes => {
+                let mut output = Output::new(name, T::DTYPE, &[table.rows]).ok()?;
+                for (slot, cell) in output.values::<T>().iter_mut().zip(cells) {
+                    *slot = container.number(cell)?;
+                }
+                Some(output)
+            }
+            Plan::Constant(value) => {
+                let output = copy(cells, &placement, value)?;
+                is_constant(output.written::<T>(), value).then_some(())?;
+                continue;
+            }
+            Plan::Dropped => continue,
+            Plan::Replaced => None,
+        };
+        outputs.push((column, output));
+    }
+
+    let output = |name: &str| outputs.iter().find(|(column, _)| column.name == name)?.1.as_ref();
+    let labels = output(job.labels).zip(label_places.as_deref());
+    let written =
+        Written { placement: &placement, ids: output(name), attention: output(ATTENTION), labels };
+    written.inspect(options.pad_token_id(), task, &mut placed.notes);
+    Some((placed, outputs))
+}
+
+/// Values are all alike if they equal themselves moved by one, which one `memcmp` finds.
+fn is_constant<T: Element>(values: &[T], value: T) -> bool {
+    let (bytes, size) = (bytemuck::cast_slice::<T, u8>(values), size_of::<T>());
+    bytes.starts_with(bytemuck::bytes_of(&value)) && bytes[size..] == bytes[..bytes.len() - size]
+}

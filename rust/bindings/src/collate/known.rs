@@ -1,0 +1,11 @@
+//! Shows Python the core's table of known columns.
+
+use fastcollate_core::columns::{Pad, TABLE};
+use pyo3::prelude::*;
+
+/// Each name, with its role and its pad value. That is `None` where the tokenizer decides it.
+#[pyfunction]
+pub fn known_columns() -> Vec<(&'static str, String, Option<i64>)> {
+    let value = |pad| if let Pad::Value(value) = pad { Some(value) } else { None };
+    TABLE.map(|known| (known.name, format!("{:?}", known.role), value(known.pad))).into()
+}

@@ -1,0 +1,283 @@
+//! Places every column of a batch: padded, or joined on lines.
+
+use fastcollate_core::Error;
+use fastcollate_core::columns::{ATTENTION, POSITIONS, Role, SEQ_LENGTHS, role};
+use fastcollate_core::error::try_zeros;
+use pyo3::prelude::*;
+
+use super::arrangement::{Arrangement, MarkColumns};
+use super::job::{Entry, Job};
+use super::labels::Inputs;
+use super::options::{Labels, PadOptions, Task};
+use super::own_padding::Written;
+use super::placed::Placed;
+use super::rules::{Planned, Rules};
+use super::tokens::Tokens;
+use super::{attention, dropped, fast_path};
+use crate::error::Result;
+use crate::framework::Framework;
+use crate::input::cells::Cells;
+use crate::input::table::{Column, Content, Table};
+use crate::output::Output;
+
+#[pyfunction]
+pub fn place<'py>(
+    rows: &Bound<'py, PyAny>,
+    options: PadOptions<'py>,
+    framework: Framework,
+    task: Task,
+) -> Result<Placed> {
+    let table = Table::read(rows, options.naming())?;
+    let job = Job::new(&table, &options, &task, framework);
+    if let Some(placed) = fast_path::place(&table, &job)? {
+        return Ok(placed);
+    }
+    let at = table.require(options.ids.to_str()?)?;
+    let mut ids = table.columns[at].numbers()?;
+    let (entries, before) = job.entries(&table, Some(at))?;
+    let tokens = job.tokens(&mut ids)?;
+    let is_lost = |column: &&Column<'py>| {
+        !job.keeps(column) && column.name != ids.name && dropped::matters(column, &tokens)
+    };
+    let lost = table.columns.iter().filter(|_| task.reports_dropped).filter(is_lost);
+    let lost = lost.map(|column| column.name.clone()).collect();
+    let mut placed = job.run(entries, Some((before, ids)), tokens)?;
+    placed.notes.dropped = lost;
+    Ok(placed)
+}
+
+/// Places columns whose ids are elsewhere and have these `lengths`, or that belong to no ids.
+#[pyfunction]
+pub fn place_without_ids<'py>(
+    rows: &Bound<'py, PyAny>,
+    options: PadOptions<'py>,
+    framework: Framework,
+    task: Task,
+    lengths: Option<Vec<usize>>,
+) -> Result<Placed> {
+    let table = Table::read(rows, options.naming())?;
+    let tokens = match lengths.filter(|lengths| lengths.len() == table.rows) {
+        Some(lengths) => Tokens::of_lengths(Some(options.ids.to_string()), lengths)?,
+        None => Tokens::of_lengths(None, try_zeros(table.rows)?)?,
+    };
+    let job = Job::new(&table, &options, &task, framework);
+    job.run(job.entries(&table, None)?.0, None, tokens)
+}
+
+/// Takes a column of numbers out of its entry, and says which entry that is.
+fn take<'py>(entries: &mut [Entry<'py>], name: &str) -> Option<(usize, Cells<'py>)> {
+    let is_wanted =
+        |content: &mut Content<'_>| matches!(content, Content::Numbers(c) if c.name == name);
+    entries.iter_mut().enumerate().find_map(|(at, entry)| {
+        match entry.content.take_if(is_wanted)? {
+            Content::Numbers(cells) => Some((at, cells)),
+            Content::Objects(_) => None,
+        }
+    })
+}
+
+impl<'py> Job<'_, 'py> {
+    /// Plans every column, so that all limits are checked, and only then writes them.
+    pub fn run(
+        &self,
+        mut entries: Vec<Entry<'py>>,
+        ids: Option<(usize, Cells<'py>)>,
+        tokens: Tokens,
+    ) -> Result<Placed> {
+        let joins = self.options.joining.is_some();
+        let mut mask = take(&mut entries, ATTENTION);
+        let square =
+            mask.take_if(|(_, mask)| !joins && tokens.is_flat && attention::is_square(mask));
+        let mask = mask.map(|(at, mask)| Result::Ok((at, tokens.aligned(mask)?))).transpose()?;
+        let mut marking = |name| self.reads_packs().then(|| take(&mut entries, name)).flatten();
+        let (mut lengths, mut positions) = (marking(SEQ_LENGTHS), marking(POSITIONS));
+        if let Some((_, lengths)) = &mut lengths {
+            lengths.squeeze(|_, shape| shape.depth() == 2)?;
+        }
+        if joins {
+            positions = positions
+                .map(|(at, cells)| Result::Ok((at, tokens.per_token(cells)?)))
+                .transpose()?;
+        } else if let Some((_, positions)) = &mut positions {
+            tokens.unwrap(positions, true)?;
+        }
+        // Positions of several axes, as some models have, mark no documents.
+        let are_marks = |cells: &&Cells<'_>| tokens.aligns(cells) && cells.require_flat().is_ok();
+        let marks = MarkColumns {
+            attention: cells_of(mask.as_ref()),
+            lengths: cells_of(lengths.as_ref()),
+            positions: cells_of(positions.as_ref()).filter(are_marks),
+            has_square_mask: square.is_some() && self.task.keeps(ATTENTION),
+        };
+        let inputs = Inputs { ids: cells_of(ids.as_ref()), attention: marks.attention };
+        let arrangement = Arrangement::new(self.options, inputs.ids, tokens, &marks)?;
+        if joins
+            && self.task.is_long
+            && arrangement.placement.pieces().iter().all(|piece| piece.take.is_empty())
+        {
+            return Err(Error::column(
+                arrangement.tokens.name(),
+                "every row of the batch is empty",
+            )
+            .into());
+        }
+        let mut placed = Placed::of(self.py(), arrangement.placement.clone());
+        (placed.has_own_mask, placed.has_packs) = (mask.is_some(), arrangement.has_packs);
+        placed.shares_lines = joins || arrangement.has_packs && marks.has_square_mask;
+
+        let mut rules = Rules::new(self, &arrangement, inputs.ids);
+        let (keys, mut plans) = self.plan(&mut rules, entries, inputs, &mut placed.ragged)?;
+        let mut checked =
+            Checked { ids: ids.as_ref().map(|(at, _)| *at), attention: None, square: None };
+        if let Some((at, ids)) = ids {
+            plans[at] = Some(Planned::Dense(rules.ids(ids)?));
+        }
+        // A packed layout makes its own of the columns that marked the documents.
+        if let Some((at, _)) = lengths {
+            plans[at] = None;
+        }
+        if let Some((at, positions)) = positions {
+            plans[at] = (!joins && self.task.keeps(POSITIONS))
+                .then(|| rules.column(positions))
+                .transpose()?;
+        }
+        if let Some((at, mask)) = mask {
+            (plans[at], checked.attention) =
+                ((!joins).then(|| rules.column(mask)).transpose()?, Some(at));
+        }
+        let mut moved = None;
+        if let Some((at, mask)) = square {
+            // transformers sets a mask of arrays aside, and puts it back last.
+            (moved, checked.square) = (mask.is_array(0).then_some(at), Some(at));
+            let plan =
+                || attention::stack_square(mask, arrangement.placement.width()).map(Planned::Dense);
+            plans[at] = self.task.keeps(ATTENTION).then(plan).transpose()?;
+        }
+        placed.notes = rules.notes;
+        self.write(&keys, plans, &checked, &mut placed)?;
+        let columns = placed.columns.bind(self.py());
+        if let Some(key) = moved.map(|at| &keys[at])
+            && let Some(mask) = columns.get_item(key)?
+        {
+            columns.del_item(key)?;
+            columns.set_item(key, mask)?;
+        }
+        self.add_mask(columns, &arrangement.placement)?;
+        Ok(placed)
+    }
+
+    /// The labels come first, since a decoder's columns follow them.
+    fn plan(
+        &self,
+        rules: &mut Rules<'_, 'py>,
+        mut entries: Vec<Entry<'py>>,
+        inputs: Inputs<'_, 'py>,
+        ragged: &mut Vec<String>,
+    ) -> Result<(Vec<Bound<'py, PyAny>>, Plans<'py>)> {
+        for entry in entries.iter().filter(|_| self.task.has_objective) {
+            if let Some(Content::Numbers(cells)) = &entry.content
+                && cells.is_ragged()
+            {
+                ragged.push(cells.name.clone());
+            }
+        }
+        let mut labels = None;
+        if let Some((at, cells)) = take(&mut entries, self.labels) {
+            let is_any = self.task.labels == Labels::Any;
+            labels = Some((
+                at,
+                if is_any { rules.any_labels(cells, inputs) } else { rules.labels(cells, inputs) }?,
+            ));
+        }
+        let dense_labels = match &labels {
+            Some((_, Planned::Dense(dense))) => Some(dense),
+            _ => None,
+        };
+        let (mut keys, mut plans) =
+            (Vec::with_capacity(entries.len()), Vec::with_capacity(entries.len()));
+        for Entry { key, content } in entries {
+            keys.push(key);
+            plans.push(Some(match content {
+                None => Planned::Ready(self.py().None().into_bound(self.py())),
+                Some(Content::Objects(list)) => rules.objects(list)?,
+                Some(Content::Numbers(cells)) => match role(&cells.name) {
+                    Some(Role::Labels) => rules.any_labels(cells, inputs)?,
+                    Some(Role::Decoder) => rules.decoder_column(cells, dense_labels)?,
+                    _ => rules.column(cells)?,
+                },
+            }));
+        }
+        if let Some((at, plan)) = labels {
+            plans[at] = Some(plan);
+        }
+        for plan in plans.iter().filter(|_| self.options.cut.is_some()) {
+            if let Some(Planned::Dense(dense)) = plan {
+                rules.count_unlabelled(dense)?;
+            }
+        }
+        Ok((keys, plans))
+    }
+
+    fn write(
+        &self,
+        keys: &[Bound<'py, PyAny>],
+        mut plans: Plans<'py>,
+        checked: &Checked,
+        placed: &mut Placed,
+    ) -> Result<()> {
+        let mut outputs: Vec<Option<Output>> = Vec::with_capacity(plans.len());
+        let mut labels = None;
+        for (at, plan) in plans.iter_mut().enumerate() {
+            let Some(Planned::Dense(dense)) = plan else {
+                outputs.push(None);
+                continue;
+            };
+            if let Some(size) = self.choices {
+                dense.group_rows(size);
+            }
+            if dense.cells.name == self.labels {
+                labels = Some((at, dense.placement.clone()));
+            }
+            outputs.push(Some(dense.write(self.dtypes)?));
+        }
+        if let Some(placement) = &placed.placement {
+            let output = |at: Option<usize>| outputs[at?].as_ref();
+            let labels =
+                labels.as_ref().and_then(|(at, places)| Some((output(Some(*at))?, &**places)));
+            let written = Written {
+                placement,
+                ids: output(checked.ids),
+                attention: output(checked.attention),
+                labels,
+            };
+            written.inspect(self.options.pad_token_id(), self.task, &mut placed.notes);
+            if let Some(mask) = output(checked.square) {
+                placed.notes.attended = None;
+                attention::check_square(mask, placement)?;
+            }
+        }
+        let columns = placed.columns.bind(self.py());
+        for ((key, plan), output) in keys.iter().zip(plans).zip(outputs) {
+            match (plan, output) {
+                (_, Some(output)) => columns.set_item(key, output.finish(self.py())?)?,
+                (Some(Planned::Ready(value)), _) => columns.set_item(key, value)?,
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+/// One for each entry. `None` leaves the column out.
+type Plans<'py> = Vec<Option<Planned<'py>>>;
+
+/// Which of the entries have a part in the checks after writing.
+struct Checked {
+    ids: Option<usize>,
+    attention: Option<usize>,
+    square: Option<usize>,
+}
+
+fn cells_of<'a, 'py>(taken: Option<&'a (usize, Cells<'py>)>) -> Option<&'a Cells<'py>> {
+    taken.map(|(_, cells)| cells)
+}
