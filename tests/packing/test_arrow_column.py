@@ -34,7 +34,7 @@ def test_bad_offsets_are_refused(bad):
     lists = pa.ListArray.from_arrays(offsets, pa.array([1, 2, 3, 4]))
     table = pa.table({"ids": pa.chunked_array([pa.array([[1], [2]]), lists])})
     offsets[:] = bad
-    with pytest.raises(ValueError, match="row 2 or a later one, column 'ids': the Arrow data is"):
+    with pytest.raises(ValueError, match="column 'ids': the Arrow data is corrupt in row 2 or a"):
         ArrowColumn(table)
 
 

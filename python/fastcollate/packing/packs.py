@@ -9,6 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fastcollate import _native
+from fastcollate.errors import RowError
 from fastcollate.packing.rows import Rows
 from fastcollate.packing.settings import Settings
 
@@ -26,14 +27,16 @@ class Packs:
 
     def __init__(self, rows: Rows, settings: Settings) -> None:
         if "seq_lengths" in rows.table.column_names:
-            raise ValueError(
-                "column 'seq_lengths': the rows are packs already, and would lose their "
-                "boundaries; pack the original rows, or remove the column"
+            raise RowError(
+                "the rows are packs already, and would lose their boundaries; "
+                "pack the original rows, or remove the column",
+                column="seq_lengths",
             )
         if settings.position_ids and "position_ids" in rows.table.column_names:
-            raise ValueError(
-                "column 'position_ids': position_ids=True would overwrite it; "
-                "remove the column, or leave the option off to pack it as it is"
+            raise RowError(
+                "position_ids=True would overwrite it; "
+                "remove the column, or leave the option off to pack it as it is",
+                column="position_ids",
             )
         self._source = rows
         self._settings = settings

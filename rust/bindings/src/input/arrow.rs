@@ -3,17 +3,19 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow_buffer::{BooleanBuffer, Buffer, NullBuffer, ScalarBuffer};
+use arrow_buffer::{BooleanBuffer, Buffer, NullBuffer};
 use arrow_data::ArrayData;
 use arrow_schema::DataType;
-use fastcollate_core::element::{DType, Element, Kind, Scalar};
+use fastcollate_core::Error;
+use fastcollate_core::element::{DType, Kind, Scalar};
 use fastcollate_core::error::try_vec;
 use fastcollate_core::typing::Leaf;
-use fastcollate_core::{Error, with_element};
 use pyo3::exceptions::PyIndexError;
 use pyo3::prelude::*;
 
+use super::arrow_index::{ChunkIndex, ListIndex};
 use super::arrow_stream::ArrowTable;
+use super::memory::read_number;
 use super::value::Value;
 use crate::error::Result;
 use crate::framework::Framework;
@@ -21,7 +23,6 @@ use crate::framework::Framework;
 /// One level of one chunk of a column: its lists, or at the bottom its numbers.
 pub struct Level {
     items: Items,
-    len: usize,
     nulls: Option<NullBuffer>,
     /// The framework whose arrays `datasets` would put the numbers in; `None` for lists.
     format: Option<Framework>,
@@ -30,10 +31,7 @@ pub struct Level {
 enum Items {
     Numbers(Buffer, DType),
     Bools(BooleanBuffer),
-    Lists(ScalarBuffer<i32>, Arc<Level>),
-    LargeLists(ScalarBuffer<i64>, Arc<Level>),
-    /// The position of the first list's first item, and the size of each.
-    FixedLists(usize, usize, Arc<Level>),
+    Lists(ListIndex, Arc<Level>),
 }
 
 /// Neighbouring items of a level, which make one list.
@@ -65,58 +63,32 @@ impl Level {
     fn new(data: &ArrayData, format: Option<Framework>) -> Option<Self> {
         let (start, len) = (data.offset(), data.len());
         let buffer = || data.buffers().first().cloned();
-        let child = || Some(Arc::new(Self::new(data.child_data().first()?, format)?));
-        // An empty array may have no offsets at all.
-        let offsets = if len == 0 { 0 } else { len + 1 };
-        let first = if len == 0 { 0 } else { start };
-        let items = match data.data_type() {
-            DataType::Boolean => Items::Bools(BooleanBuffer::new(buffer()?, start, len)),
-            DataType::List(_) => {
-                Items::Lists(ScalarBuffer::new(buffer()?, first, offsets), child()?)
-            }
-            DataType::LargeList(_) => {
-                Items::LargeLists(ScalarBuffer::new(buffer()?, first, offsets), child()?)
-            }
-            DataType::FixedSizeList(_, size) => {
-                let size = usize::try_from(*size).ok()?;
-                Items::FixedLists(start * size, size, child()?)
-            }
-            other => {
-                let dtype = dtype_of(other)?;
-                Items::Numbers(
-                    buffer()?.slice_with_length(first * dtype.size(), len * dtype.size()),
-                    dtype,
-                )
-            }
+        let items = if let Some((lists, items)) = ListIndex::new(data) {
+            Items::Lists(lists, Arc::new(Self::new(items, format)?))
+        } else if data.data_type() == &DataType::Boolean {
+            Items::Bools(BooleanBuffer::new(buffer()?, start, len))
+        } else {
+            let dtype = dtype_of(data.data_type())?;
+            let first = if len == 0 { 0 } else { start * dtype.size() };
+            Items::Numbers(buffer()?.slice_with_length(first, len * dtype.size()), dtype)
         };
         let nulls = data.nulls().filter(|nulls| nulls.null_count() > 0).cloned();
-        Some(Self { items, len, nulls, format })
+        Some(Self { items, nulls, format })
     }
 
-    /// `None` if the offsets have gone out of bounds since they were checked. Arrow's buffers are
-    /// meant to be immutable, but may be a NumPy array's or a mapped file's.
-    #[allow(clippy::cast_sign_loss, clippy::cast_possible_truncation)]
+    /// `None` if the data has changed since it was checked.
     fn value<'py>(&self, at: usize, is_cell: bool) -> Option<Value<'py>> {
         if self.nulls.as_ref().is_some_and(|nulls| nulls.is_null(at)) {
             return Some(Value::None);
         }
-        let run = |level: &Arc<Self>, range: Range<usize>| {
-            let is_inside = range.start <= range.end && range.end <= level.len;
-            is_inside.then(|| Value::Arrow(Run { level: level.clone(), range }))
-        };
         let number = |value: Scalar| Some(Value::Number(value, self.leaf(value.kind(), is_cell)));
         match &self.items {
             Items::Numbers(bytes, dtype) => {
-                let bytes = &bytes[at * dtype.size()..][..dtype.size()];
-                number(
-                    with_element!(*dtype, T => bytemuck::pod_read_unaligned::<T>(bytes).to_scalar()),
-                )
+                number(read_number(&bytes[at * dtype.size()..][..dtype.size()], *dtype))
             }
             Items::Bools(bits) => number(Scalar::Bool(bits.value(at))),
-            Items::Lists(ends, level) => run(level, ends[at] as usize..ends[at + 1] as usize),
-            Items::LargeLists(ends, level) => run(level, ends[at] as usize..ends[at + 1] as usize),
-            Items::FixedLists(first, size, level) => {
-                run(level, first + at * size..first + (at + 1) * size)
+            Items::Lists(lists, level) => {
+                Some(Value::Arrow(Run { level: level.clone(), range: lists.items_of(at)? }))
             }
         }
     }
@@ -168,8 +140,7 @@ impl Run {
 /// A table of numbers and lists of numbers, checked once and then read a batch at a time.
 #[pyclass(frozen, module = "fastcollate._native")]
 pub struct ArrowNumbers {
-    /// The first row of each chunk, then the count of rows.
-    starts: Vec<usize>,
+    index: ChunkIndex,
     /// For each column, its chunks.
     columns: Vec<Vec<Level>>,
 }
@@ -179,10 +150,6 @@ impl ArrowNumbers {
     #[new]
     fn new(table: &Bound<'_, PyAny>, format: Option<Framework>) -> Result<Self> {
         let ArrowTable { schema, batches } = ArrowTable::import(table)?;
-        let mut starts = vec![0];
-        for batch in &batches {
-            starts.push(starts[starts.len() - 1] + batch.num_rows());
-        }
         let chunks = |(at, field): (usize, &Arc<arrow_schema::Field>)| {
             let levels =
                 batches.iter().map(|batch| Level::new(&batch.column(at).to_data(), format));
@@ -196,7 +163,7 @@ impl ArrowNumbers {
             .enumerate()
             .map(chunks)
             .collect::<std::result::Result<_, _>>()?;
-        Ok(Self { starts, columns })
+        Ok(Self { index: ChunkIndex::new(&batches)?, columns })
     }
 }
 
@@ -205,11 +172,8 @@ impl ArrowNumbers {
     pub fn locate(&self, rows: &[i64]) -> Result<Vec<(usize, usize)>> {
         let mut places = try_vec(rows.len())?;
         for &row in rows {
-            let found = usize::try_from(row).ok().filter(|row| Some(row) < self.starts.last());
-            let row = found
-                .ok_or_else(|| PyIndexError::new_err(format!("the table has no row {row}")))?;
-            let chunk = self.starts.partition_point(|&start| start <= row) - 1;
-            places.push((chunk, row - self.starts[chunk]));
+            let no_row = || PyIndexError::new_err(format!("the table has no row {row}"));
+            places.push(self.index.locate(row).ok_or_else(no_row)?);
         }
         Ok(places)
     }

@@ -11,9 +11,12 @@ use arrow_array::ffi::{FFI_ArrowArray, FFI_ArrowSchema, from_ffi_and_data_type};
 use arrow_array::ffi_stream::FFI_ArrowArrayStream;
 use arrow_array::{RecordBatch, RecordBatchOptions, StructArray};
 use arrow_schema::{DataType, Schema, SchemaRef};
+use fastcollate_core::Error;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
+
+use crate::error::Failure;
 
 /// Arrow's own limit. Importing and checking an array recurse, and so could overflow the stack.
 const MAX_NESTING: usize = 64;
@@ -113,16 +116,18 @@ impl ArrowTable {
         let data = data.map_err(unreadable)?;
         for (field, column) in fields.iter().zip(data.child_data()) {
             column.validate_full().map_err(|error| {
-                PyValueError::new_err(format!(
-                    "row {first_row} or a later one, column '{}': the Arrow data is corrupt \
-                     ({error}); build it again",
-                    field.name()
-                ))
+                let problem = format!(
+                    "the Arrow data is corrupt in row {first_row} or a later one ({error}); \
+                     build it again"
+                );
+                Failure::from(Error::column(field.name(), problem))
             })?;
         }
         data.validate().map_err(unreadable)?;
-        if data.null_count() > 0 {
-            return Err(unreadable(format!("row {first_row} or a later one is null as a whole")));
+        if let Some(at) = data.nulls().and_then(|nulls| nulls.iter().position(|is_valid| !is_valid))
+        {
+            let (row, problem) = (first_row.saturating_add(at), "null as a whole".into());
+            return Err(Failure::from(Error::Row { row, problem }).into());
         }
         let columns = StructArray::from(data).into_parts().1;
         let options = RecordBatchOptions::new().with_row_count(Some(rows));

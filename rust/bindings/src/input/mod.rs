@@ -5,6 +5,7 @@
 
 pub mod array;
 pub mod arrow;
+pub mod arrow_index;
 pub mod arrow_stream;
 pub mod cells;
 pub mod column;

@@ -2,20 +2,15 @@
 
 use std::ops::Range;
 
-use arrow_array::cast::AsArray;
-use arrow_array::{Array, ArrayRef};
-use arrow_buffer::{ArrowNativeType, Buffer, NullBuffer, OffsetBuffer};
+use arrow_buffer::Buffer;
 use arrow_data::ArrayData;
-use arrow_schema::DataType;
 
-use crate::input::prefetch;
+use crate::input::arrow_index::ListIndex;
 
 pub struct Chunk {
     pub rows: Values,
     /// What the rows hold, if they are lists.
-    pub items: Option<Values>,
-    bounds: Bounds,
-    nulls: Option<NullBuffer>,
+    pub lists: Option<(ListIndex, Values)>,
 }
 
 /// An array to copy from.
@@ -25,52 +20,17 @@ pub struct Values {
     pub numbers: Option<Buffer>,
 }
 
-enum Bounds {
-    Offsets(OffsetBuffer<i32>),
-    LargeOffsets(OffsetBuffer<i64>),
-    Fixed(usize),
-    NotLists,
-}
-
 impl Chunk {
-    pub fn new(rows: &ArrayRef) -> Self {
-        let bounds = match rows.data_type() {
-            DataType::List(_) => Bounds::Offsets(rows.as_list().offsets().clone()),
-            DataType::LargeList(_) => Bounds::LargeOffsets(rows.as_list().offsets().clone()),
-            DataType::FixedSizeList(_, size) => Bounds::Fixed(size.as_usize()),
-            _ => Bounds::NotLists,
-        };
-        let data = rows.to_data();
-        let is_list = !matches!(bounds, Bounds::NotLists);
-        let items = is_list.then(|| Values::new(data.child_data()[0].clone()));
-        Self { rows: Values::new(data), items, bounds, nulls: rows.nulls().cloned() }
+    pub fn new(data: ArrayData) -> Self {
+        let lists = ListIndex::new(&data).map(|(index, items)| (index, Values::new(items.clone())));
+        Self { rows: Values::new(data), lists }
     }
 
-    /// Makes ready for [`Self::items_of`].
+    /// The items of all the rows, and where this row's are among them, if it is a list.
     #[inline(always)]
-    pub fn prefetch(&self, row: usize) {
-        match &self.bounds {
-            Bounds::Offsets(offsets) => prefetch::line(offsets.as_ptr().wrapping_add(row)),
-            Bounds::LargeOffsets(offsets) => prefetch::line(offsets.as_ptr().wrapping_add(row)),
-            Bounds::Fixed(_) | Bounds::NotLists => {}
-        }
-    }
-
-    /// Where a row's items are among those of all the rows, if it is a list.
-    #[inline(always)]
-    pub fn items_of(&self, row: usize) -> Option<Range<usize>> {
-        fn between<T: ArrowNativeType>(offsets: &[T], row: usize) -> Range<usize> {
-            offsets[row].as_usize()..offsets[row + 1].as_usize()
-        }
-        if self.nulls.as_ref().is_some_and(|nulls| nulls.is_null(row)) {
-            return None;
-        }
-        match &self.bounds {
-            Bounds::Offsets(offsets) => Some(between(offsets, row)),
-            Bounds::LargeOffsets(offsets) => Some(between(offsets, row)),
-            Bounds::Fixed(size) => Some(row * size..(row + 1) * size),
-            Bounds::NotLists => None,
-        }
+    pub fn items_of(&self, row: usize) -> Option<(&Values, Range<usize>)> {
+        let (index, items) = self.lists.as_ref().filter(|_| !self.rows.data.is_null(row))?;
+        Some((items, index.items_of(row)?))
     }
 }
 

@@ -2,6 +2,7 @@
 
 use arrow_buffer::ArrowNativeType;
 use arrow_schema::{ArrowError, DataType, Field, FieldRef};
+use fastcollate_core::Error;
 use fastcollate_core::error::{try_collect, try_vec};
 use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
 use pyo3::exceptions::{PyIndexError, PyMemoryError, PyValueError};
@@ -11,6 +12,7 @@ use super::chunk::Chunk;
 use super::export::ArrowArray;
 use super::join::{Part, join};
 use crate::error::Result;
+use crate::input::arrow_index::ChunkIndex;
 use crate::input::arrow_stream::ArrowTable;
 
 /// How many pieces ahead a row's offsets are fetched.
@@ -21,11 +23,7 @@ const PIECES_AHEAD: usize = 16;
 pub struct ArrowColumn {
     field: FieldRef,
     chunks: Vec<Chunk>,
-    /// The number of each chunk's first row, and then the number of rows.
-    starts: Vec<usize>,
-    /// The chunk of every `1 << shift`-th row.
-    shortcuts: Vec<usize>,
-    shift: u32,
+    index: ChunkIndex,
 }
 
 #[pymethods]
@@ -37,26 +35,18 @@ impl ArrowColumn {
         let [field] = &table.schema.fields()[..] else {
             return Err(PyValueError::new_err("expected a table of one column").into());
         };
-        let chunks = try_collect(table.batches.iter().map(|batch| Chunk::new(batch.column(0))))?;
-        let (mut starts, mut rows) = (try_vec(chunks.len() + 1)?, 0);
-        starts.push(0);
-        starts.extend(chunks.iter().map(|chunk| {
-            rows += chunk.rows.data.len();
-            rows
-        }));
-        let shift = (rows / 8).checked_div(chunks.len()).unwrap_or(0).max(1).ilog2();
-        let chunk_of = |row| starts.partition_point(|&start| start <= row) - 1;
-        let shortcuts = try_collect((0..rows).step_by(1 << shift).map(chunk_of))?;
-        Ok(Self { field: field.clone(), chunks, starts, shortcuts, shift })
+        let chunks =
+            try_collect(table.batches.iter().map(|batch| Chunk::new(batch.column(0).to_data())))?;
+        Ok(Self { field: field.clone(), chunks, index: ChunkIndex::new(&table.batches)? })
     }
 
     /// The number of items in each row, or -1 for a row that is not a list.
     fn lengths<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyArray1<i64>>> {
-        let mut lengths = try_vec(self.starts[self.chunks.len()])?;
+        let mut lengths = try_vec(self.index.rows())?;
         for chunk in &self.chunks {
             py.check_signals()?;
             lengths.extend((0..chunk.rows.data.len()).map(|row| {
-                chunk.items_of(row).and_then(|items| items.len().try_into().ok()).unwrap_or(-1)
+                chunk.items_of(row).and_then(|(_, items)| items.len().try_into().ok()).unwrap_or(-1)
             }));
         }
         Ok(lengths.into_pyarray(py))
@@ -87,14 +77,15 @@ impl ArrowColumn {
         let parts = pieces.enumerate().map(|(at, ((&row, &start), &length))| {
             if let Some((chunk, row)) =
                 rows.get(at + PIECES_AHEAD).and_then(|&row| self.locate(row))
+                && let Some((index, _)) = &chunk.lists
             {
-                chunk.prefetch(row);
+                index.prefetch(row);
             }
             let (chunk, row) = self.locate(row)?;
-            let tokens = chunk.items_of(row)?;
+            let (items, tokens) = chunk.items_of(row)?;
             let start = tokens.start.checked_add(start.to_usize()?)?;
             let end = start.checked_add(length as usize).filter(|&end| end <= tokens.end)?;
-            Some((chunk.items.as_ref()?, start..end))
+            Some((items, start..end))
         });
         self.copy(py, field, parts)
     }
@@ -104,12 +95,7 @@ impl ArrowColumn {
     /// The chunk that holds a row, and the row's place in it.
     #[inline(always)]
     fn locate(&self, row: i64) -> Option<(&Chunk, usize)> {
-        let row = usize::try_from(row).ok()?;
-        let mut chunk = *self.shortcuts.get(row >> self.shift)?;
-        while *self.starts.get(chunk + 1)? <= row {
-            chunk += 1;
-        }
-        Some((&self.chunks[chunk], row - self.starts[chunk]))
+        self.index.locate(row).map(|(chunk, row)| (&self.chunks[chunk], row))
     }
 
     fn copy<'a>(
@@ -125,11 +111,11 @@ impl ArrowColumn {
         match py.detach(|| join(field.data_type(), &parts)) {
             Ok(data) => Ok(ArrowArray { field: field.clone(), data }),
             Err(ArrowError::MemoryError(message)) => Err(PyMemoryError::new_err(message).into()),
-            Err(error) => Err(PyValueError::new_err(format!(
-                "column '{}': its values can't be joined ({error}); remove it before packing",
-                self.field.name()
-            ))
-            .into()),
+            Err(error) => {
+                let problem =
+                    format!("its values can't be joined ({error}); remove it before packing");
+                Err(Error::column(self.field.name(), problem).into())
+            }
         }
     }
 

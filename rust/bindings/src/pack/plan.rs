@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use fastcollate_core::Error;
 use fastcollate_core::error::{try_collect, try_vec};
 use fastcollate_core::pack::{Interrupt, Pieces, Plan, Strategy, check_length, check_row_count};
 use numpy::{IntoPyArray, PyArray1, PyArrayMethods, PyReadonlyArray1};
@@ -111,24 +112,27 @@ fn read_array(values: &[i64], capacity: u32, lengths: &mut Vec<u32>) -> Result<(
     Ok(())
 }
 
-fn whole_number(row: usize, item: &Bound<'_, PyAny>) -> PyResult<i64> {
+fn whole_number(row: usize, item: &Bound<'_, PyAny>) -> Result<i64> {
     // Ctrl-C may strike in the item's own `__index__` or `__int__`.
     let must_pass = |error: &PyErr| !error.is_instance_of::<PyException>(item.py());
     match item.extract() {
         Ok(number) => return Ok(number),
-        Err(error) if must_pass(&error) => return Err(error),
+        Err(error) if must_pass(&error) => return Err(error.into()),
         Err(_) => {}
     }
     // `7.0` equals its integer, where `7.5` and `"7"` don't.
     let number = item.py().get_type::<PyInt>().call1((item,));
     match number.and_then(|number| Ok((number.eq(item)?, number.extract()?))) {
         Ok((true, number)) => Ok(number),
-        Err(error) if must_pass(&error) => Err(error),
-        _ => Err(PyValueError::new_err(format!(
-            "row {row}: found {}, which is not a length from 0 to the capacity; \
-             give each row's number of tokens",
-            item.py().import("reprlib")?.call_method1("repr", (item,))?
-        ))),
+        Err(error) if must_pass(&error) => Err(error.into()),
+        _ => {
+            let found = item.py().import("reprlib")?.call_method1("repr", (item,))?;
+            let problem = format!(
+                "found {found}, which is not a length from 0 to the capacity; \
+                 give each row's number of tokens"
+            );
+            Err(Error::Row { row, problem }.into())
+        }
     }
 }
 
