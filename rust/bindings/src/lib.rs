@@ -3,6 +3,8 @@
 #[macro_use]
 mod first_use;
 
+#[cfg(target_os = "linux")]
+mod allocator;
 mod class;
 mod collate;
 mod counter;

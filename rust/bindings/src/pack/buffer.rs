@@ -11,6 +11,8 @@ use crate::output::buffer::Buffer;
 /// A buffer of `len` values, every one of which `fill` must write.
 pub fn filled<T: Pod>(len: usize, fill: impl FnOnce(&mut [T])) -> Result<arrow_buffer::Buffer> {
     let mut owner = Buffer::new(len.saturating_mul(size_of::<T>()))?;
+    #[cfg(target_os = "linux")]
+    crate::allocator::populate(owner.values());
     fill(owner.values());
     let bytes = NonNull::from(owner.values::<u8>());
     // SAFETY: the bytes are on the heap, where they stay until `owner` is dropped. It is given up

@@ -1,7 +1,5 @@
 //! Packing: plans that go to NumPy, and copies from Arrow to Arrow.
 
-#[cfg(target_os = "linux")]
-mod allocator;
 mod buffer;
 mod chunk;
 mod column;
