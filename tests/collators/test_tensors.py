@@ -1,5 +1,7 @@
 """Tensors are read in place, but only where their memory holds their values."""
 
+import subprocess
+import sys
 from functools import partial
 
 import numpy as np
@@ -10,12 +12,25 @@ from reference import shared, values
 
 torch = pytest.importorskip("torch")
 
-DTYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split()
+DTYPES = [
+    "bool",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "float16",
+    "float32",
+    "float64",
+]
 
 
 @pytest.fixture(params=["default", "padding", "seq2seq", "flattening"])
 def collate(request):
-    """Gives the ids of two equal rows, the first a plain tensor and the second `cell`, or reversed."""
+    """Collates `cell` in this row, beside a plain tensor of three ids, and gives its ids."""
     collator = {
         "default": fc.default_data_collator,
         "padding": fc.DataCollatorWithPadding(shared("bert")),
@@ -74,8 +89,73 @@ def test_a_tensor_whose_storage_was_freed_is_refused(collate, form, dtype, keep,
 @pytest.mark.parametrize("row", [0, 1])
 @pytest.mark.parametrize("start", [0, 2])
 def test_a_functionalized_tensor_is_refused(collate, start, row):
-    with pytest.raises(fc.RowError, match=f"row {row}, column 'input_ids': a tensor with no memory"):
+    with pytest.raises(
+        fc.RowError, match=f"row {row}, column 'input_ids': a tensor with no memory"
+    ):
         collate(torch._to_functional_tensor(torch.arange(3 + start))[start:], row)
+
+
+@pytest.mark.filterwarnings("error", "ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda ids: ids.to("meta"),
+        lambda ids: torch.nested.nested_tensor([ids, ids[:2]]),
+        lambda ids: torch.nested.nested_tensor([ids, ids[:2]], layout=torch.jagged),
+        lambda ids: torch._subclasses.FakeTensorMode().from_tensor(ids),
+    ],
+)
+def test_a_tensor_with_no_values_to_read_is_refused_quietly(make, capfd):
+    with pytest.raises(fc.RowError, match=r"row 1.*a tensor (whose values|with no memory)"):
+        fc.pad([torch.arange(3), make(torch.arange(3))])
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_tensor_inside_vmap_is_refused_quietly(capfd):
+    with pytest.raises(fc.RowError, match=r"row 0.*a tensor whose values torch can't give"):
+        torch.vmap(lambda ids: fc.pad([ids]))(torch.ones(2, 3, dtype=torch.int64))
+    assert capfd.readouterr().err == ""
+
+
+FIRST_USE = """
+import ctypes, torch, fastcollate as fc
+from unittest.mock import Mock, patch
+
+def reads_in_place():
+    spy = Mock(wraps=torch.Tensor.numpy)
+    with patch.object(torch.Tensor, "numpy", lambda tensor: spy(tensor)):
+        assert fc.pad([torch.tensor([7, 8]), torch.tensor([9])]).tolist() == [[7, 8], [9, 0]]
+    return not spy.called
+
+{}
+print(reads_in_place())
+"""
+INTERRUPTED = """
+try:
+    with patch.object(ctypes, "CDLL", side_effect=KeyboardInterrupt):
+        reads_in_place()
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+
+
+@pytest.mark.parametrize(
+    ("before", "printed"),
+    [
+        ("with torch.inference_mode(): assert reads_in_place()", ["True"]),
+        ("fc.pad([torch.arange(3).to_sparse()])", ["True"]),
+        (INTERRUPTED, ["interrupted", "True"]),
+        # A torch whose library lacks the functions, and one that keeps its keys somewhere else.
+        ("ctypes.CDLL = Mock(return_value=ctypes.pythonapi)", ["False"]),
+        ("torch._C._dispatch_keys = lambda _: Mock(raw_repr=lambda: 12345)", ["False"]),
+    ],
+    ids=["inference mode", "sparse", "Ctrl-C", "no functions", "other layout"],
+)
+def test_the_first_tensor_finds_torchs_interface_or_leaves_tensors_to_numpy(before, printed):
+    command = [sys.executable, "-c", FIRST_USE.format(before)]
+    process = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (process.stderr, process.stdout.split()) == ("", printed)
 
 
 def test_a_tensor_that_is_freed_during_the_call_is_refused():
@@ -86,7 +166,7 @@ def test_a_tensor_that_is_freed_during_the_call_is_refused():
             reads.append(tensor.untyped_storage().resize_(0))
             return 8
 
-    with pytest.raises(fc.RowError, match="row 1.*changed while it was being read"):
+    with pytest.raises(fc.RowError, match=r"row 1.*changed while it was being read"):
         fc.pad([[7, Freeing()], tensor])
 
 

@@ -26,3 +26,13 @@ def test_arrow_data_in_any_layout_gives_what_its_lists_give(name):
     from robustness import fuzzed_arrow
 
     on_seeded_bytes(getattr(fuzzed_arrow, name), 200)
+
+
+@pytest.mark.parametrize("name", ["collating", "stacking", "refusing"])
+def test_tensors_of_any_kind_give_what_their_lists_give_or_are_refused(name, capfd):
+    pytest.importorskip("torch")
+    from robustness import fuzzed_tensors
+
+    on_seeded_bytes(getattr(fuzzed_tensors, name), 400)
+    # torch's C interface would print there.
+    assert capfd.readouterr().err == ""

@@ -37,7 +37,7 @@ pub fn pad_usual<'py>(
 ) -> Result<Option<Bound<'py, PyDict>>> {
     let py = rows.py();
     // Rows of other types take longer to sort into columns than to plan.
-    if !rows.iter().next().is_some_and(|row| row.is_exact_instance_of::<PyDict>()) {
+    if !rows.iter().next().is_some_and(|row| crate::input::table::is_dict_backed(&row)) {
         return Ok(None);
     }
     let table = Table::read(rows, layout.naming())?;

@@ -67,16 +67,10 @@ impl<'py> Cells<'py> {
         })
     }
 
-    /// Adds the next row's cell, as [`Self::push`] does.
-    #[inline(always)]
-    pub fn push_object(&mut self, object: &Bound<'py, PyAny>) -> Result<Holds<'py>> {
-        if self.push_plain(object) { Ok(Holds::Numbers) } else { self.push_other(object) }
-    }
-
     /// Adds the commonest cells at a fraction of the usual cost: a list that starts with an
     /// integer, or a flat array or tensor. False for any other.
     #[inline(always)]
-    fn push_plain(&mut self, object: &Bound<'py, PyAny>) -> bool {
+    pub fn push_plain(&mut self, object: &Bound<'py, PyAny>) -> bool {
         if let Some(length) = pylist::length_if_ints(object) {
             return self
                 .push_flat(length, Leaf::Python(Kind::Int), || Value::Items(object.clone()));
@@ -101,8 +95,9 @@ impl<'py> Cells<'py> {
         }
     }
 
+    /// Does what [`Self::push`] does, for a cell that is still an object.
     #[inline(never)]
-    fn push_other(&mut self, object: &Bound<'py, PyAny>) -> Result<Holds<'py>> {
+    pub fn push_object(&mut self, object: &Bound<'py, PyAny>) -> Result<Holds<'py>> {
         let value = match Value::of(object) {
             Err(Fault::Missing) if self.none.is_some() => {
                 as_nans(object).and_then(|floats| Value::of(&floats))
@@ -124,15 +119,16 @@ impl<'py> Cells<'py> {
         true
     }
 
-    /// Adds the next row's cell. Its shape is that of its first items; `copy` checks the rest.
+    /// As [`Self::push_plain`], for a list of numbers in an Arrow column.
     #[inline(always)]
+    pub fn push_run(&mut self, value: &Value<'py>) -> bool {
+        let Value::Arrow(run) = value else { return false };
+        run.leaf()
+            .is_some_and(|leaf| self.push_flat(run.length(), leaf, || Value::Arrow(run.clone())))
+    }
+
+    /// Adds the next row's cell. Its shape is that of its first items; `copy` checks the rest.
     pub fn push(&mut self, value: &Value<'py>) -> Result<Holds<'py>> {
-        if let Value::Arrow(run) = value
-            && let Some(leaf) = run.leaf()
-            && self.push_flat(run.length(), leaf, || Value::Arrow(run.clone()))
-        {
-            return Ok(Holds::Numbers);
-        }
         self.push_any(value.clone()).map_err(|fault| fault.at(self.values.len(), &self.name))
     }
 
@@ -283,7 +279,7 @@ impl<'py> Cells<'py> {
         match &self.values[row] {
             Value::Items(items) => pylist::prefetch(items),
             Value::Array(array, ..) => prefetch::start_of(array::address(array)),
-            Value::Tensor(tensor) => prefetch::start_of(tensor.address),
+            Value::Tensor(tensor) => tensor.prefetch(),
             Value::Arrow(run) => {
                 run.bytes().iter().for_each(|(bytes, _)| prefetch::start_of(bytes.as_ptr()));
             }

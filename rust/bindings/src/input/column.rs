@@ -6,9 +6,13 @@ use pyo3::types::{PyList, PyString};
 
 use super::cells::{Cells, Holds};
 use super::imported::TENSOR;
+use super::libtorch::Libtorch;
 use super::tensor;
 use super::value::Value;
 use crate::error::Result;
+
+/// How many rows ahead a tensor's header is fetched.
+const TENSORS_AHEAD: usize = 4;
 
 pub struct Column<'py> {
     pub key: Bound<'py, PyAny>,
@@ -158,8 +162,16 @@ impl<'py> Column<'py> {
             Source::Stray(..) => 0,
         };
         let (mut cells, mut error) = (Cells::new(&self.name, rows)?, None);
+        let tensors =
+            self.cells().filter(|cells| cells.first().is_some_and(|cell| TENSOR.is_class_of(cell)));
+        let tensors = tensors.zip(Libtorch::loaded(self.key.py()));
         for row in 0..rows {
+            if let Some((objects, torch)) = tensors {
+                objects.get(row + TENSORS_AHEAD).inspect(|next| torch.prefetch(next));
+            }
             let holds = match &self.source {
+                Source::Objects(objects) if cells.push_plain(&objects[row]) => continue,
+                Source::Values(values) if cells.push_run(&values[row]) => continue,
                 Source::Objects(objects) => cells.push_object(&objects[row])?,
                 Source::Values(values) => cells.push(&values[row])?,
                 Source::Stray(..) => continue,

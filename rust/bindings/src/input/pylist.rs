@@ -104,23 +104,6 @@ unsafe fn read_block<T: Element>(
     Some(())
 }
 
-/// Reads a block of small integers of any sign, and says whether any was below 1; `None` if it
-/// holds anything else.
-///
-/// # Safety
-/// As for [`number`], for each item of `block`.
-#[inline(always)]
-unsafe fn read_labels<T: Element>(block: &[Item; BLOCK], out: &mut [T; BLOCK]) -> Option<bool> {
-    let mut signs = 0;
-    for at in 0..BLOCK {
-        // SAFETY: the caller vouches for the item.
-        let value = unsafe { pylong::small_int(block[at]) }?;
-        signs |= value - 1;
-        out[at] = T::from_scalar(Scalar::Int(value))?;
-    }
-    Some(signs < 0)
-}
-
 /// As [`read_each`], a block at a time.
 ///
 /// # Safety
@@ -134,8 +117,7 @@ unsafe fn read_blocks<T: Element>(items: &[Item], out: &mut [T]) -> usize {
     let out = &mut out[..items.len()];
     // Masks and labels are long runs of one object: compare pointers, and read it once.
     let (mut repeated, mut value) = (std::ptr::null_mut(), T::zeroed());
-    // A tagger's labels mix -100, 0 and 1 all along the row, so trying each block as ids is wasted.
-    let (mut start, mut are_labels) = (0, false);
+    let mut start = 0;
     loop {
         let block_at = |at: usize| &items[at..].as_chunks().0[0];
         let (block, slots) = (block_at(start), &mut out[start..].as_chunks_mut().0[0]);
@@ -143,19 +125,14 @@ unsafe fn read_blocks<T: Element>(items: &[Item], out: &mut [T]) -> usize {
         prefetch::line(block.as_ptr().wrapping_add(4 * BLOCK + BLOCK / 2));
         // SAFETY: as above.
         unsafe {
-            if (are_labels || block[0] == block[BLOCK - 1]) && is_run(block, block[0]) {
+            if block[0] == block[BLOCK - 1] && is_run(block, block[0]) {
                 if block[0] != repeated {
                     let Some(number) = number(block[0]) else { return start };
                     (repeated, value) = (block[0], number);
                 }
                 *slots = [value; BLOCK];
-            } else if are_labels
-                || read_block(block, block_at(last.min(start + 2 * BLOCK)), slots).is_none()
-            {
-                let is_int = const { matches!(T::DTYPE.kind(), Kind::Int) };
-                let found = if is_int { read_labels(block, slots) } else { None };
-                are_labels = found == Some(true);
-                let read = if found.is_some() { BLOCK } else { read_each(block, slots) };
+            } else if read_block(block, block_at(last.min(start + 2 * BLOCK)), slots).is_none() {
+                let read = read_each(block, slots);
                 if read < BLOCK {
                     return start + read;
                 }

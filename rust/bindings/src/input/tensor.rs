@@ -3,12 +3,15 @@
 use fastcollate_core::element::DType;
 use fastcollate_core::typing::Leaf;
 use numpy::PyUntypedArray;
+use pyo3::exceptions::{PyException, PyRuntimeError};
 use pyo3::prelude::*;
 
 use super::copy::Fault;
+use super::imported::TENSOR;
 use super::libtorch::Libtorch;
 use super::memory::Memory;
 use super::missing::unmasked_tensor;
+use super::prefetch;
 use super::value::Value;
 
 /// A tensor of at least one dimension, whose memory could be read when it was found.
@@ -19,7 +22,7 @@ pub struct Tensor<'py> {
     /// How many of its first axes, each of size 1, are left out.
     squeezed: u8,
     /// Where its numbers were. It is only for prefetching, since they may have moved.
-    pub address: *const u8,
+    address: *const u8,
 }
 
 impl<'py> Tensor<'py> {
@@ -30,10 +33,11 @@ impl<'py> Tensor<'py> {
 
     /// The value of any instance of `torch.Tensor`.
     pub fn value(object: &Bound<'py, PyAny>) -> Result<Value<'py>, Fault> {
-        match Libtorch::of(object).and_then(|_| Self::in_place(object, 0)) {
-            Some(value) => Ok(value),
-            None => Value::of_array(&to_array(object)?, Leaf::Tensor),
+        if let Some(value) = Libtorch::of(object).and_then(|_| Self::in_place(object, 0)) {
+            return Ok(value);
         }
+        let array = to_array(object).map_err(|fault| as_bad_data(object.py(), fault))?;
+        Value::of_array(&array, Leaf::Tensor)
     }
 
     fn in_place(object: &Bound<'py, PyAny>, squeezed: u8) -> Option<Value<'py>> {
@@ -54,6 +58,12 @@ impl<'py> Tensor<'py> {
     pub unsafe fn memory(&self) -> Option<Memory<'_>> {
         // SAFETY: the caller runs no Python code.
         unsafe { squeezed_memory(&self.object, self.squeezed) }
+    }
+
+    #[inline(always)]
+    pub fn prefetch(&self) {
+        Libtorch::loaded(self.object.py()).inspect(|torch| torch.prefetch(&self.object));
+        prefetch::start_of(self.address);
     }
 
     pub fn length(&self) -> Option<usize> {
@@ -88,11 +98,15 @@ unsafe fn squeezed_memory<'a>(object: &'a Bound<'_, PyAny>, squeezed: u8) -> Opt
 pub fn checked<'py>(tensor: &Bound<'py, PyAny>) -> Result<Bound<'py, PyAny>, Fault> {
     let tensor = unmasked_tensor(tensor)?;
     // A tensor that has no strides or no storage, such as a sparse one, is left to torch.
-    if outruns_storage(&tensor).unwrap_or(false) {
+    if attempt(&tensor, outruns_storage)? == Some(true) {
         return Err(Fault::bad("a tensor whose storage was freed; clone it before that happens"));
     }
     // A zero tensor's clone has memory.
-    Ok(if lacks_memory(&tensor).unwrap_or(false) { tensor.call_method0("clone")? } else { tensor })
+    Ok(if attempt(&tensor, lacks_memory)? == Some(true) {
+        tensor.call_method0("clone")?
+    } else {
+        tensor
+    })
 }
 
 /// Whether its storage is at address 0, as for zero tensors and functionalized ones. `.numpy()`
@@ -104,9 +118,15 @@ fn lacks_memory(tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
         let size = number(intern!(py, "element_size"))?;
         number(intern!(py, "storage_offset")).map(|offset| offset.saturating_mul(size))
     };
-    Ok(number(intern!(py, "data_ptr"))? <= skipped()?
+    // A fake tensor says that it is on the CPU, and warns if it is asked for its address.
+    let is_fake = || {
+        let device = tensor.call_method0(intern!(py, "untyped_storage"))?.getattr("device")?;
+        device.getattr("type")?.eq("meta")
+    };
+    Ok(tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()?
         && number(intern!(py, "numel"))? > 0
-        && tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()?)
+        && (!TENSOR.is_class_of(tensor) && is_fake()?
+            || number(intern!(py, "data_ptr"))? <= skipped()?))
 }
 
 /// torch itself does not check this, and would read past the storage's end.
@@ -130,27 +150,51 @@ pub fn suits_numpy(tensor: &Bound<'_, PyAny>) -> Result<bool, Fault> {
     if Libtorch::of(tensor).and_then(|_| Tensor::in_place(tensor, 0)).is_some() {
         return Ok(!tensor.getattr(intern!(tensor.py(), "requires_grad"))?.is_truthy()?);
     }
-    Ok(view(&checked(tensor)?).is_some())
+    Ok(view(&checked(tensor)?)?.is_some())
 }
 
-fn view<'py>(tensor: &Bound<'py, PyAny>) -> Option<Bound<'py, PyUntypedArray>> {
-    tensor.call_method0(intern!(tensor.py(), "numpy")).ok()?.cast_into().ok()
+fn view<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyUntypedArray>>> {
+    attempt(tensor, |tensor| Ok(tensor.call_method0(intern!(tensor.py(), "numpy"))?.cast_into()?))
+}
+
+/// `None` if torch refuses. Ctrl-C, which may strike in a subclass's methods, is no refusal.
+fn attempt<'py, T>(
+    tensor: &Bound<'py, PyAny>,
+    call: impl FnOnce(&Bound<'py, PyAny>) -> PyResult<T>,
+) -> PyResult<Option<T>> {
+    match call(tensor) {
+        Err(error) if error.is_instance_of::<PyException>(tensor.py()) => Ok(None),
+        result => result.map(Some),
+    }
 }
 
 /// A view, or else a copy on the CPU; float32 holds every value of the types that NumPy lacks.
 fn to_array<'py>(tensor: &Bound<'py, PyAny>) -> Result<Bound<'py, PyUntypedArray>, Fault> {
     let tensor = checked(tensor)?;
-    if lacks_memory(&tensor).unwrap_or(false) {
+    if attempt(&tensor, lacks_memory)? == Some(true) {
         return Err(Fault::bad("a tensor with no memory of its own, such as a functionalized one"));
     }
-    if let Some(view) = view(&tensor) {
+    if let Some(view) = view(&tensor)? {
         return Ok(view);
     }
-    let steps = ["detach", "cpu", "to_dense", "resolve_neg"];
+    let is_dense = tensor.getattr("layout")?.is(tensor.py().import("torch")?.getattr("strided")?);
+    let steps = ["detach", "cpu", if is_dense { "resolve_neg" } else { "to_dense" }];
     let on_host = steps.iter().try_fold(tensor, |tensor, step| tensor.call_method0(step))?;
-    if let Some(view) = view(&on_host) {
+    if let Some(view) = view(&on_host)? {
         return Ok(view);
     }
     let floats = on_host.call_method0("float")?.call_method0("numpy")?;
     Ok(floats.cast_into().map_err(PyErr::from)?)
+}
+
+/// torch raises a `RuntimeError` for a meta tensor, a nested one and the like, which names no row.
+fn as_bad_data(py: Python<'_>, fault: Fault) -> Fault {
+    match fault {
+        Fault::Python(error) if error.is_instance_of::<PyRuntimeError>(py) => {
+            let reason = error.value(py).to_string();
+            let reason = reason.lines().next().unwrap_or_default();
+            Fault::Bad(format!("a tensor whose values torch can't give ({reason})"))
+        }
+        other => other,
+    }
 }
