@@ -9,6 +9,7 @@ import pytest
 
 OURS = "fastcollate"
 _races = []
+_tables = {}
 
 
 def pytest_addoption(parser):
@@ -30,14 +31,14 @@ def _seconds(call, repeats):
 
 
 @pytest.fixture
-def race(benchmark):
-    """`race(title, {name: call}, targets={name: ratio})`. One name must be "fastcollate".
+def time_in_turn(benchmark):
+    """`time_in_turn({name: call})` gives each call's seconds. One name must be "fastcollate".
 
     Every round times each contender in turn, so that a busy spell of the machine hits them all. A
     time is the median over the rounds, divided by `per`. pytest-benchmark records ours.
     """
 
-    def run(title, contenders, targets=None, per=1, rounds=15):
+    def run(contenders, per=1, rounds=15):
         gc.collect()
         gc.freeze()
         repeats = {}
@@ -54,12 +55,44 @@ def race(benchmark):
         gc.unfreeze()
         times = {name: statistics.median(values) for name, values in samples.items()}
         benchmark.extra_info.update(times)
-        _races.append((title, times, targets or {}))
+        return times
 
     return run
 
 
+@pytest.fixture
+def race(time_in_turn):
+    """`race(title, {name: call}, targets={name: ratio})` prints each call's ratio to ours."""
+
+    def run(title, contenders, targets=None, **options):
+        _races.append((title, time_in_turn(contenders, **options), targets or {}))
+
+    return run
+
+
+@pytest.fixture
+def tabulate():
+    """`tabulate(title, line, {heading: text})` adds cells to a table that is printed at the end."""
+
+    def add(title, line, cells):
+        _tables.setdefault(title, {}).setdefault(line, {}).update(cells)
+
+    return add
+
+
+def _markdown(lines):
+    headings = list(dict.fromkeys(heading for cells in lines.values() for heading in cells))
+    table = [["Work", *headings]]
+    table += [[line, *(cells.get(name, "") for name in headings)] for line, cells in lines.items()]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    table.insert(1, ["-" * width for width in widths])
+    return [f"| {' | '.join(map(str.ljust, cells, widths))} |" for cells in table]
+
+
 def pytest_terminal_summary(terminalreporter, config):
+    for title, lines in _tables.items():
+        terminalreporter.section(title)
+        terminalreporter.line("\n".join(_markdown(lines)))
     if _races:
         terminalreporter.section("time per batch, and as a multiple of fastcollate's")
     for title, times, targets in _races:

@@ -1,12 +1,6 @@
-"""Padding without a collator: as a careful user would write it, and at the machine's limit."""
+"""Padding as a careful user would write it by hand, and the floor of any collator's time."""
 
-import functools
-import importlib.util
-import subprocess
-import sysconfig
-import tempfile
 from itertools import chain
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -46,16 +40,32 @@ def numpy_by_row(rows):
     return batch
 
 
-@functools.cache
-def limit():
-    """`limit.c` as a collator, compiled for this very CPU."""
-    includes = [f"-I{sysconfig.get_path('include')}", f"-I{np.get_include()}"]
-    with tempfile.TemporaryDirectory() as folder:
-        source, library = Path(__file__).with_name("limit.c"), Path(folder, "limit.so")
-        flags = ["-O3", "-march=native", "-DNDEBUG", "-shared", "-fPIC"]
-        subprocess.run(["cc", *flags, *includes, source, "-o", library], check=True)
-        module = importlib.util.module_from_spec(
-            importlib.util.spec_from_file_location("limit", library)
-        )
-    pad, wrap = module.pad, torch.from_numpy
-    return lambda rows: pad(rows, wrap)
+def by_the_processor(processor, rows):
+    name = processor.feature_extractor.model_input_names[0]
+    audio = [{name: row[name]} for row in rows]
+    batch = processor.feature_extractor.pad(audio, return_tensors="pt")
+    text = processor.tokenizer.pad([{"input_ids": r["labels"]} for r in rows], return_tensors="pt")
+    batch["labels"] = text.input_ids.masked_fill(text.attention_mask == 0, -100)
+    return batch
+
+
+def floor(batch, *, by_memset=False):
+    """A call that fills buffers of the batch's size and hands them to torch, reading nothing.
+
+    NumPy fills them value by value. `memset` is faster, but can only repeat one byte.
+    """
+    buffers = {}
+    for name, column in batch.items():
+        if isinstance(column, torch.Tensor):
+            # torch aligns its memory.
+            array = torch.empty_like(column).numpy()
+            buffers[name] = (array.view(np.uint8) if by_memset else array).fill, array
+
+    def fill_all():
+        columns = {}
+        for name, (fill, array) in buffers.items():
+            fill(1)
+            columns[name] = torch.from_numpy(array)
+        return columns
+
+    return fill_all

@@ -1,11 +1,9 @@
-"""The drop-in collators beside transformers', beside padding by hand, and beside the limit."""
+"""The drop-in collators beside transformers', and beside padding by hand."""
 
-import copy
 from functools import partial
 
 import numpy as np
 import pytest
-import torch
 import transformers
 
 import fastcollate
@@ -13,7 +11,6 @@ import peers
 import workloads
 
 PT = 'transformers "pt"'
-LIMIT = "the limit"
 
 
 def collators(name, *args, **options):
@@ -27,7 +24,6 @@ def collators(name, *args, **options):
 
 def padders():
     return collators("DataCollatorWithPadding", workloads.tokenizer()) | {
-        LIMIT: peers.limit(),
         "pad_sequence": peers.by_pad_sequence,
         "NumPy, by mask": peers.numpy_by_mask,
         "NumPy, by row": peers.numpy_by_row,
@@ -47,9 +43,9 @@ def agreeing(contenders, rows):
 @pytest.mark.parametrize(
     ("size", "targets"),
     [
-        ("short", {PT: 50, LIMIT: 0.6}),
-        ("medium", {PT: 100, LIMIT: 0.8, "NumPy, by mask": 8, "NumPy, by row": 8}),
-        ("long", {PT: 100, LIMIT: 0.8}),
+        ("short", {PT: 50}),
+        ("medium", {PT: 100, "NumPy, by mask": 8, "NumPy, by row": 8}),
+        ("long", {PT: 100}),
     ],
 )
 def test_padding_lists(race, size, targets):
@@ -58,22 +54,11 @@ def test_padding_lists(race, size, targets):
 
 def test_padding_arrays(race):
     rows = workloads.as_arrays(workloads.rows("medium"))
-    race("padding, medium, from int64 arrays", agreeing(padders(), rows), {PT: 200, LIMIT: 0.7})
-
-
-def test_padding_ids_alone(race):
-    """With no mask to read, no run of equal values puts us ahead of the limit."""
-    rows = [{"input_ids": row["input_ids"]} for row in workloads.rows("medium")]
-    tokenizer = copy.deepcopy(workloads.tokenizer())
-    tokenizer.model_input_names = ["input_ids"]
-    contenders = collators("DataCollatorWithPadding", tokenizer) | {LIMIT: peers.limit()}
-    race("padding, medium, ids alone", agreeing(contenders, rows))
+    race("padding, medium, from int64 arrays", agreeing(padders(), rows), {PT: 200})
 
 
 def test_padding_tensors(race):
-    rows = [
-        {name: torch.tensor(cell) for name, cell in row.items()} for row in workloads.rows("medium")
-    ]
+    rows = workloads.as_tensors(workloads.rows("medium"))
     contenders = {
         name: call
         for name, call in padders().items()
@@ -96,10 +81,7 @@ def test_padding_rows_that_are_not_in_the_cache(race):
         for rows in epoch:
             collate(rows)
 
-    calls = {
-        name: partial(run, contenders[name])
-        for name in ("fastcollate", LIMIT, PT, "NumPy, by mask")
-    }
+    calls = {name: partial(run, contenders[name]) for name in ("fastcollate", PT, "NumPy, by mask")}
     race("padding, medium, out of cache", calls, per=len(epoch), rounds=3)
 
 

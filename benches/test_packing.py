@@ -133,6 +133,21 @@ def test_packing_100_000_rows(race, report, folder, place):
     race(f"pack_dataset, 100,000 rows {place}", contenders, {"trl": 10}, rounds=3)
 
 
+def test_packing_ids_alone_into_fresh_memory(race):
+    """Each result is kept, as a user's is, so no call gets the pages that the last one freed."""
+    dataset, kept = tokenized(100_000).select_columns("input_ids"), {}
+
+    def pack(library):
+        packed = pytest.importorskip(library).pack_dataset(dataset, CAPACITY)
+        kept.setdefault(library, []).append(packed)
+
+    contenders = {library: partial(pack, library) for library in ("fastcollate", "trl")}
+    race("pack_dataset, 100,000 rows of ids alone, in memory", contenders, {"trl": 10}, rounds=3)
+    tokens = np.minimum(draw_lengths("log-normal", len(dataset)), CAPACITY).sum()
+    for first, *_ in kept.values():
+        assert sum(len(chunk.flatten()) for chunk in first.data["input_ids"].chunks) == tokens
+
+
 def test_packing_on_disk_is_linear(race, report, folder):
     contenders = {}
     for name, rows in SIZES.items():

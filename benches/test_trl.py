@@ -7,19 +7,7 @@ import pytest
 from trl.trainer import dpo_trainer, reward_trainer, sft_trainer
 
 import fastcollate.trl
-import workloads
-
-
-def ids(seed=0):
-    return [row["input_ids"] for row in workloads.rows("medium", seed=seed)]
-
-
-def supervised():
-    """As `SFTTrainer` prepares them: the first third is the prompt, and has no labels."""
-    return [
-        {"input_ids": row, "labels": [-100] * (len(row) // 3) + same[len(row) // 3 :]}
-        for row, same in zip(ids(), ids(), strict=True)
-    ]
+from workloads import pairs, prompted_pairs, supervised
 
 
 def packs():
@@ -28,17 +16,6 @@ def packs():
         {name: [x for row in pack for x in rows[row][name]] for name in rows[0]}
         | {"seq_lengths": [len(rows[row]["input_ids"]) for row in pack]}
         for pack in fastcollate.plan_packing([len(row["input_ids"]) for row in rows], 2048)
-    ]
-
-
-def pairs():
-    return [{"chosen_ids": a, "rejected_ids": b} for a, b in zip(ids(), ids(1), strict=True)]
-
-
-def prompted_pairs():
-    return [
-        {"prompt_ids": row["chosen_ids"][:32]} | {name: cell[32:] for name, cell in row.items()}
-        for row in pairs()
     ]
 
 
