@@ -1,7 +1,7 @@
 # Fuzzes under AddressSanitizer, on Linux. docs/robustness.md says what each target checks.
 PYTHON ?= python3
 SECONDS ?= 600
-TARGETS ?= kernels planner rows arrow
+TARGETS ?= kernels planner rows arrow tensors
 
 HOST := $(shell rustc --print host-tuple)
 # Sanitizers are an unstable option, which this lets a stable compiler take.
@@ -14,7 +14,7 @@ OPTIONS = -max_total_time=$(SECONDS) -timeout=120 -max_len=2048 -len_control=0 \
 LOGGED = > artifacts/$@/log 2>&1 && grep -E 'Loaded . modules|DONE|^Done' artifacts/$@/log \
 	|| { tail -n 80 artifacts/$@/log; false; }
 
-.PHONY: all kernels planner rows arrow extension
+.PHONY: all kernels planner rows arrow tensors extension
 all: $(TARGETS)
 
 kernels planner: | .venv/bin/cargo-fuzz
@@ -22,10 +22,11 @@ kernels planner: | .venv/bin/cargo-fuzz
 	cargo fuzz run --fuzz-dir . --debug-assertions --codegen-units 16 $@ -- $(OPTIONS) $(LOGGED)
 
 # The extension takes the sanitizer's runtime from atheris. CPython frees too little at exit for
-# the leak check to be of use.
-rows arrow: extension
+# the leak check to be of use. The sanitizer lets torch throw only if C++'s library is there first.
+tensors: .venv/.torch-installed
+rows arrow tensors: extension
 	mkdir -p corpus/$@ artifacts/$@
-	LD_PRELOAD=$$(echo $(CURDIR)/.venv/lib/*/site-packages/asan_with_fuzzer.so) \
+	LD_PRELOAD="$$(echo $(CURDIR)/.venv/lib/*/site-packages/asan_with_fuzzer.so) libstdc++.so.6" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=5 \
 	PYTHONMALLOC=malloc ARROW_DEFAULT_MEMORY_POOL=system OMP_NUM_THREADS=1 \
 	PYTHONPATH=target/package:../tests \
@@ -48,6 +49,10 @@ extension: .venv/.installed
 .venv/.installed:
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install --quiet atheris numpy pyarrow
+	touch $@
+
+.venv/.torch-installed: .venv/.installed
+	.venv/bin/pip install --quiet torch
 	touch $@
 
 .venv/bin/cargo-fuzz:

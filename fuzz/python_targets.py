@@ -1,4 +1,4 @@
-"""Runs a check of `tests/robustness` under atheris: `python_targets.py rows|arrow [options]`."""
+"""Runs a check of `tests/robustness` under atheris: `python_targets.py TARGET [options]`."""
 
 import sys
 import warnings
