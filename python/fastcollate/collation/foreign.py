@@ -1,0 +1,103 @@
+"""The `Needs` of any collator. Only this module goes by class names and fields."""
+
+from __future__ import annotations
+
+import inspect
+from contextlib import suppress
+from typing import Literal
+
+from fastcollate.collation.needs import Needs
+from fastcollate.collation.pad_options import LONGEST, Width, pad_options_of, width_of
+from fastcollate.options import count
+from fastcollate.protocols import CollateFn
+
+_STACKING = {"DefaultDataCollator", "default_data_collator"}
+_STACKING |= {f"{name}_default_data_collator" for name in ("torch", "numpy", "tf")}
+_PERMUTING = "DataCollatorForPermutationLanguageModeling"
+_CAUSAL = {"DataCollatorWithFlattening", "DataCollatorForLanguageModeling"}
+
+
+def needs_of(collator: CollateFn) -> Needs:
+    """Ours say what they need. Others are read by the names that transformers and trl use.
+
+    A wrapper counts as what it wraps if it has `__wrapped__`, as from `functools.wraps`, or
+    forwards its attributes. Of any other function nothing is known.
+    """
+    collator = inspect.unwrap(collator)
+    if (own := getattr(collator, "_needs", None)) is not None:
+        try:
+            if isinstance(needs := own(), Needs):
+                return needs
+        except (AttributeError, TypeError, ValueError):
+            # A user's subclass may lack our fields, or give them another meaning.
+            if type(collator).__module__.startswith("fastcollate."):
+                raise
+    names = {kind.__name__ for kind in type(collator).__mro__} | {getattr(collator, "__name__", "")}
+    layout, objective = _layout(collator, names), _objective(collator, names)
+    width, cut = _padding(collator, is_packed=layout == "packed")
+    tokenizer = getattr(collator, "tokenizer", None)
+    # trl's collator has the name of transformers', but no tokenizer.
+    is_sft = "DataCollatorForLanguageModeling" in names and tokenizer is None
+    is_lm = hasattr(collator, "mlm") and "DataCollatorForCompletionOnlyLM" not in names
+    trains_on_prompt: Literal["always", "unless labelled", "never"] = "never"
+    if objective == "causal" and (is_lm or "DataCollatorWithFlattening" in names):
+        trains_on_prompt = "always" if is_lm else "unless labelled"
+    return Needs(
+        layout,
+        ids=str(getattr(tokenizer, "model_input_names", ["input_ids"])[0]),
+        fields=getattr(collator, "columns", None),
+        reads=("seq_lengths",) if is_sft else _masking_columns(collator, names),
+        width=width,
+        cut=cut,
+        has_choices="DataCollatorForMultipleChoice" in names,
+        targets=("labels", "label") if "DataCollatorForSeq2Seq" in names else (),
+        reads_packs=is_sft and layout == "packed",
+        objective=objective,
+        trains_on_prompt=trains_on_prompt,
+    )
+
+
+def _layout(collator: CollateFn, names: set[str]) -> Literal["padded", "packed", "stacked"] | None:
+    if "DataCollatorWithFlattening" in names or getattr(collator, "padding_free", False):
+        return "packed"
+    if names & _STACKING:
+        return "stacked"
+    return "padded" if _PERMUTING in names or hasattr(collator, "pad_to_multiple_of") else None
+
+
+def _objective(collator: CollateFn, names: set[str]) -> Literal["causal", "masked", "given"]:
+    if getattr(collator, "mlm", False) or _PERMUTING in names:
+        return "masked"
+    return "causal" if names & _CAUSAL else "given"
+
+
+def _masking_columns(collator: CollateFn, names: set[str]) -> tuple[str, ...]:
+    if "DataCollatorForWholeWordMask" in names:
+        return ("chinese_ref",)
+    if not getattr(collator, "mlm", False):
+        return ()
+    words = ("offset_mapping",) if getattr(collator, "whole_word_mask", False) else ()
+    return ("special_tokens_mask", *words)
+
+
+def _padding(collator: CollateFn, *, is_packed: bool) -> tuple[Width, int | None]:
+    """How the collator pads, and the length that it cuts rows to."""
+    multiple = getattr(collator, "pad_to_multiple_of", None)
+    buckets = getattr(collator, "pad_to_buckets", None)
+    # In a user's own class, fields of these names may mean something else.
+    with suppress(AttributeError, TypeError, ValueError):
+        if hasattr(collator, "padding") and hasattr(collator, "tokenizer"):
+            options = pad_options_of(
+                collator.tokenizer,
+                lambda _topic, _message: None,
+                collator.padding,
+                getattr(collator, "max_length", None),
+                multiple,
+                getattr(collator, "truncation", False),
+                buckets,
+            )
+            return options.width, None if options.cut is None else options.cut[0]
+        capacity = getattr(collator, "capacity", None) if is_packed else None
+        fixed = None if capacity is None else count("capacity", capacity)
+        return width_of(multiple, buckets, fixed=fixed), None
+    return LONGEST, None
