@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from fastcollate.caching import decoding, files
 from fastcollate.sources.arrow import ArrowSource
+from fastcollate.sources.source import Numbers, Source
+from fastcollate.sources.tables import TableSource
 
 _ROWS_AT_ONCE = 256
 
@@ -67,11 +70,10 @@ class CachedRows(Sequence[Any]):
         """Whether our collators make the same batch of the table's rows as of these."""
         return self._form[0] == "record" and all(map(decoding.is_native, self._form[1].values()))
 
-    def source(self) -> ArrowSource:
-        """The table, for a `Loader` to read in place."""
-        return _NativeSource(self) if self.is_native else ArrowSource(self.table)
+    def _as_source(self) -> Source:
+        return TableSource(_NativeSource(self)) if self.is_native else _DecodedSource(self)
 
-    def _decode(self, table: Any) -> list[Any]:
+    def _decode(self, table: pa.Table) -> list[Any]:
         rows: list[Any] = []
         for batch in table.to_batches():
             if self._form[0] == "record":
@@ -79,6 +81,20 @@ class CachedRows(Sequence[Any]):
             else:
                 rows += decoding.decode(batch.column(0), self._form)
         return rows
+
+
+class _DecodedSource(TableSource):
+    """For rows whose arrays or dicts Arrow's own reading would change. It still has the offsets."""
+
+    def __init__(self, rows: CachedRows) -> None:
+        super().__init__(ArrowSource(rows.table))
+        self._rows = rows
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._rows,)
+
+    def take(self, numbers: Numbers) -> list[Any]:
+        return self._rows.__getitems__(numbers)
 
 
 class _NativeSource(ArrowSource):

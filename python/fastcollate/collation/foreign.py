@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Literal
 
@@ -55,6 +56,30 @@ def needs_of(collator: CollateFn) -> Needs:
         objective=objective,
         trains_on_prompt=trains_on_prompt,
     )
+
+
+def own_pad_values(collator: CollateFn) -> list[str]:
+    """The columns that the user gave a pad value, which may be longer than the ids."""
+    chosen = getattr(inspect.unwrap(collator), "pad_values", None)
+    return (
+        [name for name in chosen if chosen[name] is not None] if isinstance(chosen, Mapping) else []
+    )
+
+
+def joining_advice(collator: CollateFn) -> str | None:
+    """How to keep a padding collator's objective and join rows; `None` if there is no way."""
+    collator = inspect.unwrap(collator)
+    needs = needs_of(collator)
+    if hasattr(collator, "layout") and not needs.shortens:
+        return "give it layout=fastcollate.Packed()"
+    if hasattr(collator, "padding_free"):
+        return "give it padding_free=True"
+    if getattr(collator, "mlm", False):
+        return "use fastcollate's DataCollatorForLanguageModeling with layout=fastcollate.Packed()"
+    # Flattening makes causal labels. It would mask nothing, and drop choices.
+    if needs.objective == "masked" or needs.has_choices:
+        return None
+    return "for a causal language model use DataCollatorWithFlattening"
 
 
 def _layout(collator: CollateFn, names: set[str]) -> Literal["padded", "packed", "stacked"] | None:

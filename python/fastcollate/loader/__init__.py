@@ -1,8 +1,8 @@
 """From a dataset to batches on a device: grouping, sharding and resuming.
 
-    numbered rows   sources → grouping → sharding → sampler        ┐
-    a stream        windows → grouping → dealing  → stream_sampler ┴ delivery → device
+    numbered rows   grouping → sharding        → sampler        ┐
+    a stream        windows  → stream_sharding → stream_sampler ┴ delivery → device
 
-`loader` chooses between the two. `widths` tells `grouping` how the collator pads, and `progress`,
-`state` and `identity` keep, store and check the position.
+`loader` chooses between the two. `widths` says how much room the collator gives each row, and
+`bounds` checks what it made. `position` keeps the place in an epoch, and `state` stores it.
 """

@@ -2,50 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from fastcollate.collation.draws import BatchSeed
+from fastcollate.collation.needs import Needs
 from fastcollate.collation.objective import RandomCollator
 from fastcollate.errors import RowError, name_dataset_row
-from fastcollate.loader.progress import Position, Step
+from fastcollate.loader.bounds import check_budget
+from fastcollate.loader.position import Position, Step
 from fastcollate.loader.sampler import BatchSampler
 from fastcollate.loader.settings import Settings
 from fastcollate.loader.stream_sampler import StreamSampler
-from fastcollate.loader.widths import check_batch
+from fastcollate.protocols import CollateFn
 
 if TYPE_CHECKING:
     from fastcollate.loader.device import Mover
 
-Collate = Callable[..., Any]
-Sampler = BatchSampler | StreamSampler
-
 
 @dataclass(eq=False)
 class Delivery:
-    sampler: Sampler
-    collator: Collate
+    sampler: BatchSampler | StreamSampler
+    collator: CollateFn
+    needs: Needs
     settings: Settings
 
-    def batches(self, collate: Collate, mover: Mover | None) -> Iterator[Any]:
+    def batches(self, collate: CollateFn, mover: Mover | None) -> Iterator[Any]:
         """One pass. `collate` is the collator, or a call of it for another framework."""
-        sampler = self.sampler
-        position = sampler._begin()
+        sampler, kind = self.sampler, type(self.collator)
         # Our collators take the epoch from the `BatchSeed`, and may be in use elsewhere too.
-        own_hook = getattr(type(self.collator), "set_epoch", None) is not RandomCollator.set_epoch
-        if position.start == 0 and own_hook:
-            sampler._announce(position.epoch)
-        steps = sampler._remaining(position)
-        made: Iterator[tuple[Step, Any]] = ((step, self._batch(collate, step)) for step in steps)
-        if mover is not None:
-            made = self._moved(made, mover, position)
-        for step, batch in made:
-            sampler._advance(position, step)
-            yield batch
-        sampler._finish(position)
+        has_own_hooks = any(
+            getattr(kind, hook, None) is not getattr(RandomCollator, hook)
+            for hook in ("set_epoch", "state_dict")
+        )
+        with sampler._pass(uses_collator=has_own_hooks) as one:
+            steps = sampler._remaining(one.position)
+            made: Iterator[tuple[Step, Any]] = ((at, self._batch(collate, at)) for at in steps)
+            if mover is not None:
+                made = self._moved(made, mover, one.position)
+            for step, batch in made:
+                sampler._advance(one.position, step)
+                yield batch
+                one.take_over()
 
-    def preview(self, collate: Collate) -> Any:
+    def preview(self, collate: CollateFn) -> Any:
         """The first batch, or `None`. Neither the position nor the collator's state moves."""
         if (first := self.sampler._first()) is None:
             return None
@@ -61,7 +62,7 @@ class Delivery:
             return None
         return len(self.sampler)
 
-    def _batch(self, collate: Collate, step: Step) -> Any:
+    def _batch(self, collate: CollateFn, step: Step) -> Any:
         rows, settings = self.sampler._take(step), self.settings
         try:
             batch = BatchSeed(settings.seed, step.epoch, step.batch).collate(collate, rows)
@@ -69,7 +70,8 @@ class Delivery:
             name_dataset_row(error, step.rows)
             raise
         if settings.max_tokens is not None or settings.pack is not None:
-            check_batch(batch, self.collator, settings)
+            max_tokens = None if step.is_on_old_plan else settings.max_tokens
+            check_budget(batch, self.needs, max_tokens, settings.pack, settings.batch_size)
         return batch
 
     def _moved(

@@ -14,7 +14,7 @@ from fastcollate.frameworks.batch import Batch
 
 
 class Mover:
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: str | int | torch.device) -> None:
         try:
             self._device = torch.device(device)
         except (RuntimeError, TypeError) as error:
@@ -32,7 +32,7 @@ class Mover:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._device,)
 
-    def start(self, batch: Any) -> tuple[Any, Any]:
+    def start(self, batch: Any) -> tuple[Any, torch.cuda.Event | None]:
         """The batch on the device, and the event that marks the end of its copy."""
         if any(isinstance(leaf, np.ndarray) for leaf in _leaves(batch)):
             raise ValueError(
@@ -47,7 +47,7 @@ class Mover:
         with torch.cuda.stream(self._stream):
             return self._move(batch), self._stream.record_event()
 
-    def finish(self, batch: Any, copied: Any) -> Any:
+    def finish(self, batch: Any, copied: torch.cuda.Event | None) -> Any:
         """Makes the current stream, not the host, wait for the copy."""
         if copied is not None:
             stream = torch.cuda.current_stream(self._device)
@@ -69,7 +69,7 @@ class Mover:
         return moved
 
 
-def _moved(batch: Any, device: Any, non_blocking: bool) -> Any:
+def _moved(batch: Any, device: torch.device, non_blocking: bool) -> Any:
     if isinstance(batch, MutableMapping):
         # A copy, since a collator may hand back one of the data's own rows.
         moved = copy.copy(batch)

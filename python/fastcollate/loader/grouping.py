@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from fastcollate.loader.settings import Settings
 from fastcollate.loader.shuffling import permutation
 from fastcollate.packing import plan_packing
-
-Numbers = NDArray[np.int64]
+from fastcollate.sources.source import Numbers
 
 _ROWS, _GROUPS = 0, 1
 # Sizes that agree in this many leading bits, which is to within 3 to 6%, count as one.
@@ -64,7 +63,7 @@ def group(
     if sizes is None or count == 0:
         return Groups(rows, _cuts(count, batch_size, settings.drop_last))
     if settings.max_tokens is not None:
-        batches = _within_budget(rows, sizes, settings.max_tokens, batch_size)
+        batches = _fill_batches(rows, sizes, settings.max_tokens, batch_size)
         return batches.reordered(order(len(batches), _GROUPS))
     assert settings.pack is not None
     plan = plan_packing(sizes[rows], settings.pack)
@@ -78,12 +77,28 @@ def _cuts(count: int, size: int, drop_last: bool) -> Numbers:
     return cuts if drop_last or cuts[-1] == count else np.append(cuts, count)
 
 
-def _within_budget(rows: Numbers, widths: Numbers, budget: int, most_rows: int) -> Groups:
-    """Sorts the rows into classes of similar width, widest first, and fills batches in that order.
+def is_within_budget(batches: Groups, widths: Numbers, budget: int) -> bool:
+    widest = np.maximum.reduceat(widths[batches.rows], batches.offsets[:-1])
+    return bool((widest * np.diff(batches.offsets) <= budget).all())
 
-    Within a class the rows keep their random order. An exact sort would leave a row the same
-    neighbours in every epoch, unless many rows had just its length.
-    """
+
+def is_always_within_budget(planned: Numbers, widths: Numbers, settings: Settings) -> bool:
+    """Whether batches that are planned by the widths `planned` hold `widths` in every epoch."""
+    budget = settings.max_tokens
+    assert budget is not None
+    if settings.shuffle:
+        # A shuffle may put a row in the place of any other of its class.
+        classes, *_ = _classes(planned, budget, settings.batch_size or len(planned))
+        widest = np.zeros(classes.max() + 1, np.int64)
+        np.maximum.at(widest, classes, widths)
+        widths = widest[classes]
+    return is_within_budget(group(len(planned), planned, settings, 0), widths, budget)
+
+
+def _classes(
+    widths: Numbers, budget: int, most_rows: int
+) -> tuple[NDArray[np.uint16], Numbers, Numbers]:
+    """Each row's class of similar width, widest first; each class's rows, and rows in a batch."""
     counts = np.bincount(widths)
     present = np.flatnonzero(counts)[::-1]
     fitting = np.minimum(budget // np.maximum(present, 1), most_rows)
@@ -94,11 +109,19 @@ def _within_budget(rows: Numbers, widths: Numbers, budget: int, most_rows: int) 
     # There are at most a few hundred classes, and NumPy's stable sort of 16 bits is a radix sort.
     class_of = np.zeros(len(counts), np.uint16)
     class_of[present] = np.cumsum(is_first) - 1
-    rows = rows[np.argsort(class_of[widths][rows], kind="stable")]
+    return class_of[widths], np.add.reduceat(counts[present], firsts), fitting[firsts]
 
-    ends = np.cumsum(np.add.reduceat(counts[present], firsts))
+
+def _fill_batches(rows: Numbers, widths: Numbers, budget: int, most_rows: int) -> Groups:
+    """Sorts the rows by class, and fills batches in that order.
+
+    Within a class the rows keep their random order. An exact sort would leave a row the same
+    neighbours in every epoch, unless many rows had just its length.
+    """
+    classes, counts, fitting = _classes(widths, budget, most_rows)
+    rows = rows[np.argsort(classes[rows], kind="stable")]
     starts, start = [], 0
-    for end, size in zip(ends.tolist(), fitting[firsts].tolist(), strict=True):
+    for end, size in zip(np.cumsum(counts).tolist(), fitting.tolist(), strict=True):
         # A class's last batch fills up with the narrower rows that follow.
         starts.append(np.arange(start, end, size, dtype=np.int64))
         start += len(starts[-1]) * size

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import is_dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from fastcollate.loader.delivery import Collate, Delivery, Sampler
+from fastcollate.loader.delivery import Delivery
 from fastcollate.loader.sampler import BatchSampler
-from fastcollate.loader.settings import Settings, limits, place
-from fastcollate.loader.sources import Source
+from fastcollate.loader.settings import Settings, limits, rank_and_world_size
 from fastcollate.loader.stream_sampler import StreamSampler
-from fastcollate.loader.windows import is_stream
+from fastcollate.loader.widths import Ruler
 from fastcollate.options import bounded, flag
+from fastcollate.protocols import CollateFn, Row
+from fastcollate.sources.kinds import Data, is_stream, source_of
 
 if TYPE_CHECKING:
+    import tensorflow as tf
+    import torch
+
     from fastcollate.loader.device import Mover
 
 
@@ -29,8 +33,9 @@ class Loader:
             or a stream, which is an `IterableDataset` or any other iterable of rows.
         collator: Makes a batch of a list of rows.
         batch_size: The rows in a batch. With `max_tokens`, the most rows; with `pack`, the packs.
-        max_tokens: Groups rows of similar length, so that rows × padded width stays within it.
-        pack: Groups rows into packs of this capacity, for a collator that flattens them.
+        max_tokens: Groups rows of similar length, so that rows × padded width stays within it for
+            every sequence of a row: its ids, groups, choices and labels.
+        pack: Groups rows into packs of this capacity, for a collator that joins them.
         shuffle: Gives each epoch other batches, in another order.
         seed: With the epoch, decides the order and the masks. All ranks must have the same.
         rank: This process's number. Defaults to torch.distributed's, or 0.
@@ -54,8 +59,8 @@ class Loader:
 
     def __init__(
         self,
-        data: Any,
-        collator: Collate,
+        data: Data,
+        collator: CollateFn,
         *,
         batch_size: int | None = None,
         max_tokens: int | None = None,
@@ -65,7 +70,7 @@ class Loader:
         rank: int | None = None,
         world_size: int | None = None,
         drop_last: bool = False,
-        device: Any = None,
+        device: str | int | torch.device | None = None,
         window: int | None = None,
         sharded: bool | None = None,
     ) -> None:
@@ -74,7 +79,7 @@ class Loader:
                 f"collator is {collator!r}; pass a function or an object that makes a batch of "
                 "rows, such as DataCollatorWithPadding(tokenizer)"
             )
-        rank, world_size = place(rank, world_size)
+        rank, world_size = rank_and_world_size(rank, world_size)
         settings = Settings(
             *limits(batch_size, max_tokens, pack),
             flag("shuffle", shuffle),
@@ -83,8 +88,9 @@ class Loader:
             flag("drop_last", drop_last),
         )
         self._mover = None if device is None else _mover(device, collator)
-        self._sampler = _sampler(data, collator, settings, rank, window, sharded)
-        self._delivery = Delivery(self._sampler, collator, settings)
+        ruler = Ruler.of(collator, settings)
+        self._sampler = _sampler(data, collator, ruler, rank, window, sharded)
+        self._delivery = Delivery(self._sampler, collator, ruler.needs, settings)
 
     def __len__(self) -> int:
         """The steps in a whole epoch, the same on every rank and in every epoch. Not of streams."""
@@ -151,7 +157,7 @@ class Loader:
         """
         self._sampler.load_state_dict(state)
 
-    def to_tf_dataset(self) -> Any:
+    def to_tf_dataset(self) -> tf.data.Dataset:
         """A `tf.data.Dataset` of these batches as dicts. Each pass over it is a pass of the loader.
 
         >>> loader = Loader([{"input_ids": [7]}], DataCollatorWithPadding(tokenizer), batch_size=1)
@@ -164,20 +170,25 @@ class Loader:
 
 
 def _sampler(
-    data: Any, collator: Any, settings: Settings, rank: int, window: Any, sharded: Any
-) -> Sampler:
+    data: Data,
+    collator: CollateFn,
+    ruler: Ruler,
+    rank: int,
+    window: int | None,
+    sharded: bool | None,
+) -> BatchSampler | StreamSampler:
     if is_stream(data):
-        return StreamSampler(data, collator, settings, rank, window, sharded)
-    source = Source(data, getattr(collator, "columns", None))
+        return StreamSampler(cast(Iterable[Row], data), collator, ruler, rank, window, sharded)
+    source = source_of(data, ruler.needs.fields)
     if window is not None or sharded not in (None, False):
         raise ValueError(
             f"window and sharded are for streams, but a {type(data).__name__} has numbered "
             "rows; leave them out, or pass iter(data)"
         )
-    return BatchSampler(source, collator, settings, rank)
+    return BatchSampler(source, collator, ruler, rank)
 
 
-def _mover(device: Any, collator: Any) -> Mover:
+def _mover(device: str | int | torch.device, collator: CollateFn) -> Mover:
     framework = getattr(collator, "return_tensors", "pt")
     if framework in ("np", "tf", "jax"):
         raise ValueError(

@@ -8,57 +8,57 @@ from functools import cached_property
 from typing import Any
 
 from fastcollate.loader import state as stored
-from fastcollate.loader.grouping import Groups, group
-from fastcollate.loader.identity import identify
-from fastcollate.loader.progress import Position, Progress, Step
-from fastcollate.loader.settings import Settings
+from fastcollate.loader.grouping import Groups, group, is_always_within_budget
+from fastcollate.loader.position import Position, Sampler, Step
 from fastcollate.loader.sharding import even_out
-from fastcollate.loader.sources import Source
-from fastcollate.loader.widths import main_column, sizes_of
+from fastcollate.loader.widths import Ruler
 from fastcollate.options import bounded
+from fastcollate.protocols import CollateFn, Row
+from fastcollate.sources.source import Identity, Source
 
 
-class BatchSampler(Progress):
+class BatchSampler(Sampler):
     """Gives lists of row numbers, as torch's `DataLoader` expects of its `batch_sampler`.
 
     Users hold it too, so the methods that only the loader calls have an underscore.
     """
 
-    def __init__(self, source: Source, collator: Any, settings: Settings, rank: int) -> None:
+    def __init__(self, source: Source, collator: CollateFn, ruler: Ruler, rank: int) -> None:
         super().__init__(collator)
-        self._source = source
-        self._settings, self._rank = settings, rank
-        self._sizes = sizes_of(source, collator, settings)
-        self._planned: tuple[int, Groups] | None = None
-        self._steps = len(self._plan(0)) // settings.world_size
+        self._source, self._count, self._ids = source, len(source), ruler.needs.ids
+        self._settings, self._rank = ruler.settings, rank
+        self._old_sizes, self._sizes = sizes = ruler.sizes(source) or (None, None)
+        # A plan by the ids alone is kept wherever it holds the other columns too.
+        if sizes[0] is sizes[1] or is_always_within_budget(*sizes, self._settings):
+            self._sizes, self._old_sizes = self._old_sizes, None
+        self._planned: tuple[tuple[int, bool], Groups] | None = None
+        self._steps = self._steps_of(Position(0))
 
     def __len__(self) -> int:
-        return self._steps
+        position = self._position
+        return self._steps_of(position) if position.is_on_old_plan else self._steps
 
     def __iter__(self) -> Iterator[list[int]]:
-        position = self._begin()
-        if position.start == 0:
-            self._announce(position.epoch)
-        for step in self._remaining(position):
-            self._advance(position, step)
-            yield step.rows.tolist()
-        self._finish(position)
+        with self._pass(uses_collator=True) as one:
+            for step in self._remaining(one.position):
+                self._advance(one.position, step)
+                yield step.rows.tolist()
+                one.take_over()
 
     def set_epoch(self, epoch: int) -> None:
         """As `Loader.set_epoch`."""
         epoch, position = bounded("epoch", epoch, 0, bits=62), self._position
         # A resumed loop announces the epoch that it is in the middle of.
-        if epoch == position.epoch and position.start and not self._is_spent(position):
-            position.step = position.start
+        if epoch == position.epoch and position.start and not self._is_spent():
+            self._reset(self._next_position())
             return
         self._announce(epoch)
-        self._position = Position(epoch)
+        self._reset(Position(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """As `Loader.state_dict`."""
-        position = self._position
-        collator = self._collator_state() if position.collator is None else position.collator
-        order = self._plan(position.epoch).checksum
+        position, collator = self._position, self._saved_collator_state()
+        order = self._plan(position).checksum
         return stored.write(
             position.epoch, position.step, self._described(), self._identity, order, collator
         )
@@ -66,50 +66,70 @@ class BatchSampler(Progress):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """As `Loader.load_state_dict`."""
         epoch, step = stored.position(state, self._described())
-        stored.check_data(state, self._identity)
-        stored.check_order(state, self._plan(epoch).checksum)
-        self._load_collator(state, epoch)
-        self._position = Position(epoch, start=step, step=step)
+        if not stored.has_data(state, self._identity):
+            raise ValueError(
+                "the state is for other data, or for the same rows in another order; if your rows "
+                "are meant to vary, set state['data'] = None"
+            )
+        position = Position(epoch, step, step)
+        if self._old_sizes is not None:
+            position.is_on_old_plan = not stored.has_order(state, self._plan(position).checksum)
+        if not stored.has_order(state, self._plan(position).checksum):
+            raise ValueError(
+                "the state does not match this Loader's batches: it is damaged, or the rows' "
+                "lengths or the collator's padding differ; restore them, or start the epoch again "
+                f"with set_epoch({epoch})"
+            )
+        # An epoch that has not begun needs no old plan.
+        position.is_on_old_plan &= step > 0
+        if position.is_on_old_plan and step < self._steps_of(position):
+            stored.warn_of_old_plan("epoch", self._settings.max_tokens)
+        self._load_collator(state["collator"], epoch)
+        self._reset(position)
 
-    def _plan(self, epoch: int) -> Groups:
-        planned, settings = self._planned, self._settings
-        if planned is None or (settings.shuffle and planned[0] != epoch):
-            planned = self._planned = None  # Frees the last epoch's plan first.
-            batches = group(self._source.count, self._sizes, settings, epoch)
-            planned = epoch, even_out(batches, settings.world_size, settings.drop_last)
-            self._planned = planned
-        return planned[1]
+    def _plan(self, position: Position) -> Groups:
+        settings = self._settings
+        key = position.epoch if settings.shuffle else 0, position.is_on_old_plan
+        if self._planned is None or self._planned[0] != key:
+            self._planned = None  # Frees the last epoch's plan first.
+            sizes = self._old_sizes if position.is_on_old_plan else self._sizes
+            batches = group(self._count, sizes, settings, position.epoch)
+            self._planned = key, even_out(batches, settings.world_size, settings.drop_last)
+        return self._planned[1]
 
-    def _begin(self) -> Position:
-        self._source.check_unchanged()
-        if self._is_spent(self._position):
-            self._finish(self._position)
-        position = self._position
-        position.step, position.collator = position.start, None
-        return position
+    def _steps_of(self, position: Position) -> int:
+        return len(self._plan(position)) // self._settings.world_size
 
-    def _is_spent(self, position: Position) -> bool:
+    def _next_position(self) -> Position:
+        if len(self._source) != self._count:
+            raise ValueError(
+                f"the data had {self._count} rows when the loader was made, and has "
+                f"{len(self._source)} now; make a new Loader"
+            )
+        old = self._position
+        if self._is_spent():
+            return Position(old.epoch + 1)
+        return Position(old.epoch, old.start, old.start, is_on_old_plan=old.is_on_old_plan)
+
+    def _is_spent(self) -> bool:
         """A loop that takes exactly `len()` batches never lets its pass end."""
-        return position.start < position.step == self._steps
+        return self._position.start < self._position.step == len(self)
 
     def _remaining(self, position: Position) -> Iterator[Step]:
-        batches = self._plan(position.epoch)
-        for number in range(position.start, self._steps):
-            batch = number * self._settings.world_size + self._rank
-            yield Step(position.epoch, number, batch, batches[batch])
+        batches, ranks = self._plan(position), self._settings.world_size
+        for number in range(position.start, len(batches) // ranks):
+            batch = number * ranks + self._rank
+            yield Step(position.epoch, number, batch, batches[batch], position.is_on_old_plan)
 
     def _first(self) -> Step | None:
         return next(self._remaining(Position(self._position.epoch)), None)
 
-    def _take(self, step: Step) -> Any:
+    def _take(self, step: Step) -> list[Row]:
         return self._source.take(step.rows)
 
-    def _advance(self, position: Position, step: Step) -> None:
-        position.step = step.number + 1
-
     def _described(self) -> dict[str, Any]:
-        return {"rows": self._source.count, **dataclasses.asdict(self._settings)}
+        return {"rows": self._count, **dataclasses.asdict(self._settings)}
 
     @cached_property
-    def _identity(self) -> dict[str, Any]:
-        return identify(self._source, main_column(self._collator))
+    def _identity(self) -> Identity:
+        return self._source.identity(self._ids)

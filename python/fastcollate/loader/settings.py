@@ -38,8 +38,8 @@ def limits(
     )
 
 
-def place(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """The rank and the world size, with torch.distributed's for those not given."""
+def rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """Takes torch.distributed's for those that are not given."""
     if distributed := joined():
         world_size = distributed.get_world_size() if world_size is None else world_size
         if rank is None and world_size != 1:

@@ -7,14 +7,16 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
+from fastcollate.errors import warn
 from fastcollate.options import bounded
+from fastcollate.sources.source import Identity
 from fastcollate.states import check_version, differences
 
 VERSION = 1
 
 
 def write(
-    epoch: int, step: int, settings: dict[str, Any], data: dict[str, Any], order: int, collator: Any
+    epoch: int, step: int, settings: dict[str, Any], data: Identity, order: int, collator: object
 ) -> dict[str, Any]:
     state = {"version": VERSION, "epoch": epoch, "step": step, "settings": settings}
     return state | {"data": dict(data), "order": _seal(order, step), "collator": collator}
@@ -70,19 +72,18 @@ def check_stream(state: Mapping[str, Any]) -> None:
         raise _damaged(error) from error
 
 
-def check_data(state: Mapping[str, Any], data: dict[str, Any]) -> None:
-    for name, saved in (state["data"] or {}).items():
-        if None not in (saved, data[name]) and saved != data[name]:
-            raise ValueError(
-                "the state is for other data, or for the same rows in another order; if your rows "
-                "are meant to vary, set state['data'] = None"
-            )
+def has_data(state: Mapping[str, Any], data: Identity) -> bool:
+    saved = state["data"] or {}
+    return all(now is None or saved.get(name) in (None, now) for name, now in data.items())
 
 
-def check_order(state: Mapping[str, Any], order: int) -> None:
-    if state["order"] != _seal(order, state["step"]):
-        raise ValueError(
-            "the state does not match this Loader's batches: it is damaged, or the rows' lengths "
-            "or the collator's padding differ; restore them, or start the epoch again with "
-            f"set_epoch({state['epoch']})"
-        )
+def has_order(state: Mapping[str, Any], order: int) -> bool:
+    return bool(state["order"] == _seal(order, state["step"]))
+
+
+def warn_of_old_plan(extent: str, max_tokens: int | None) -> None:
+    warn(
+        "the state was saved by a version that planned batches by the ids alone, and the rows have "
+        f"longer sequences. To give each row once, the rest of this {extent} keeps that plan, so "
+        f"its batches may exceed max_tokens={max_tokens}"
+    )

@@ -4,30 +4,30 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 
-from fastcollate.loader import widths
-from fastcollate.loader.delivery import Collate, Delivery
+from fastcollate.collation.needs import Needs
+from fastcollate.errors import RowError
+from fastcollate.loader.delivery import Delivery
 from fastcollate.loader.settings import Settings
+from fastcollate.protocols import Array, CollateFn, Column
 
 
-def dataset_of(delivery: Delivery) -> Any:
-    collator, settings = delivery.collator, delivery.settings
-    collate = _without_torch(collator)
+def dataset_of(delivery: Delivery) -> tf.data.Dataset:
+    needs, settings = delivery.needs, delivery.settings
+    collate = _without_torch(delivery.collator)
     # One batch gives the columns, their types and their numbers of axes.
     if (sample := delivery.preview(collate)) is None:
         raise ValueError("the loader has no batch to take a signature from; give it more rows")
     arrays = _arrays(sample)
     signature = {
-        name: tf.TensorSpec(_shape(name, array, collator, settings), _dtype(array), name)
+        name: tf.TensorSpec(_shape(name, array, needs, settings), _dtype(array), name)
         for name, array in arrays.items()
     }
 
-    def generate() -> Iterator[dict[str, NDArray[Any]]]:
+    def generate() -> Iterator[dict[str, Array]]:
         for batch in delivery.batches(collate, None):
             yield _conforming(_arrays(batch), arrays)
 
@@ -37,7 +37,7 @@ def dataset_of(delivery: Delivery) -> Any:
     return dataset.apply(tf.data.experimental.assert_cardinality(steps))
 
 
-def _without_torch(collator: Collate) -> Collate:
+def _without_torch(collator: CollateFn) -> CollateFn:
     # Not a subclass, whose work may all be in `torch_call`.
     is_ours = getattr(collator, "__module__", "").startswith("fastcollate.")
     if is_ours and getattr(collator, "return_tensors", "pt") == "pt":
@@ -45,13 +45,13 @@ def _without_torch(collator: Collate) -> Collate:
     return collator
 
 
-def _arrays(batch: Any) -> dict[str, NDArray[Any]]:
+def _arrays(batch: object) -> dict[str, Array]:
     if not isinstance(batch, Mapping):
         raise ValueError(f"to_tf_dataset needs batches that are dicts, not {type(batch).__name__}")
     return {name: _array(name, column) for name, column in batch.items() if column is not None}
 
 
-def _array(name: str, column: Any) -> NDArray[Any]:
+def _array(name: str, column: Column) -> Array:
     if isinstance(column, list) and all(isinstance(cell, str | bytes) for cell in column):
         # NumPy's own strings would lose their trailing NULs.
         return np.array(column, object)
@@ -60,36 +60,42 @@ def _array(name: str, column: Any) -> NDArray[Any]:
     except ValueError:
         array = np.array(None)
     if array.dtype.kind not in "biufc":
-        raise ValueError(
-            f"column {name!r} is neither an array of numbers nor a string for each row, so no "
-            "tensor can hold it; remove it from the data"
+        raise RowError(
+            "neither an array of numbers nor a string for each row, so no tensor can hold it; "
+            "remove it from the data",
+            None,
+            name,
         )
     return array
 
 
-def _dtype(array: NDArray[Any]) -> Any:
+def _dtype(array: Array) -> tf.DType:
     return tf.string if array.dtype == object else tf.as_dtype(array.dtype)
 
 
-def _shape(name: str, array: NDArray[Any], collator: Any, settings: Settings) -> list[int | None]:
+def _shape(name: str, array: Array, needs: Needs, settings: Settings) -> list[int | None]:
     """A size is given only where the settings fix it: batches that agree may do so by chance."""
     shape: list[int | None] = [None] * array.ndim
-    if array.ndim == 0 or settings.pack is not None or widths.flattens(collator):
+    if array.ndim == 0 or settings.pack is not None or needs.layout == "packed":
         return shape
     is_by_count = settings.max_tokens is None
     if is_by_count and settings.drop_last and len(array) == settings.batch_size:
         shape[0] = len(array)
-    is_padded = name in (widths.main_column(collator), "attention_mask", "token_type_ids")
-    if widths.stacks(collator) and is_by_count and len(array) > 1:
+    is_padded = name in (needs.ids, "attention_mask", "token_type_ids")
+    if needs.layout == "stacked" and is_by_count and len(array) > 1:
         shape[1:] = array.shape[1:]
-    elif is_padded and array.ndim > 1 and array.shape[-1] == widths.fixed_width(collator):
+    elif is_padded and array.ndim > 1 and array.shape[-1] == _fixed_width(needs):
         shape[-1] = array.shape[-1]
     return shape
 
 
-def _conforming(
-    arrays: dict[str, NDArray[Any]], model: dict[str, NDArray[Any]]
-) -> dict[str, NDArray[Any]]:
+def _fixed_width(needs: Needs) -> int | None:
+    pads, fixed, buckets, multiple = needs.width
+    choices = {-(-width // multiple) * multiple for width in buckets or [fixed or 0] if width}
+    return choices.pop() if pads and len(choices) == 1 else None
+
+
+def _conforming(arrays: dict[str, Array], model: dict[str, Array]) -> dict[str, Array]:
     """TensorFlow would cast 0.5 to 0 to fit the signature."""
     if arrays.keys() != model.keys():
         raise ValueError(
@@ -101,8 +107,10 @@ def _conforming(
         if array.dtype != dtype and not (
             object not in (array.dtype, dtype) and np.array_equal(array.astype(dtype), array)
         ):
-            raise ValueError(
-                f"column {name!r} is {array.dtype} in one batch, but was {dtype} in the first; "
-                "give it one type in every row"
+            raise RowError(
+                f"{array.dtype} in one batch, but {dtype} in the first; give it one type in every "
+                "row",
+                None,
+                name,
             )
     return arrays

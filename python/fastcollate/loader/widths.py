@@ -1,147 +1,162 @@
-"""How much room a collator will give each row.
-
-Collators are read by their fields, which transformers' share with ours. What that can't foresee,
-as with a function that wraps a collator, `check_batch` finds in the batch.
-"""
+"""How much room a collator will give each row."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
-from fastcollate.collation.pad_options import Width, pad_options_of, width_of
-from fastcollate.collators.default import default_data_collator
-from fastcollate.loader.grouping import Numbers
+from fastcollate.collation.foreign import joining_advice, needs_of, own_pad_values
+from fastcollate.collation.needs import Needs
+from fastcollate.collation.parts import depth
+from fastcollate.errors import RowError
 from fastcollate.loader.settings import Settings
-from fastcollate.loader.sources import Source
-from fastcollate.options import count
+from fastcollate.protocols import Cell, CollateFn
+from fastcollate.sources.fields import fields_of
+from fastcollate.sources.source import Numbers, Source, TokenColumn
+
+_SEARCHED_FOR_PACKS = 16
 
 
-def main_column(collator: Any) -> str:
-    names = getattr(getattr(collator, "tokenizer", None), "model_input_names", ["input_ids"])
-    return str(names[0])
+class Sizes(NamedTuple):
+    """Each row's length for `pack`, or its padded width for `max_tokens`."""
+
+    # By its ids and targets, which is all that the first release counted.
+    of_ids: Numbers
+    # By its widest column. The same array where the rows have no further sequences.
+    widest: Numbers
 
 
-def sizes_of(source: Source, collator: Any, settings: Settings) -> Numbers | None:
-    """Each row's length for `pack`, its padded width for `max_tokens`, and else `None`."""
-    column = main_column(collator)
-    if settings.pack is not None:
-        if _pads(collator):
+@dataclass(frozen=True)
+class Ruler:
+    """Measures rows for one collator and one loader's settings."""
+
+    needs: Needs
+    settings: Settings
+    # Columns that the collator may pad to a width of their own.
+    padded_alone: tuple[str, ...]
+    # What to use instead of a collator that keeps rows apart.
+    advice: str | None
+
+    @classmethod
+    def of(cls, collator: CollateFn, settings: Settings) -> Ruler:
+        needs, advice = needs_of(collator), joining_advice(collator)
+        if settings.pack is not None and needs.layout in ("padded", "stacked"):
+            name = getattr(collator, "__name__", type(collator).__name__)
             raise ValueError(
-                f"pack joins rows, but {getattr(collator, '__name__', type(collator).__name__)} "
-                "would keep them apart; use DataCollatorWithFlattening, or pass max_tokens instead"
+                f"pack joins rows, but {name} would keep them apart; "
+                f"{f'{advice}, or ' if advice else 'it has no packed layout, so '}pass max_tokens "
+                "instead"
             )
-        lengths = source.lengths(column)
-        _check_fit(lengths, settings.pack, column, "tokens", f"pack={settings.pack}")
-        return lengths
-    if settings.max_tokens is None:
+        return cls(needs, settings, ("decoder_input_ids", *own_pad_values(collator)), advice)
+
+    def sizes(self, source: Source) -> Sizes | None:
+        """`None` if rows are batched by count, or there are none."""
+        needs, pack, budget = self.needs, self.settings.pack, self.settings.max_tokens
+        ids = TokenColumn((needs.ids,), needs.has_choices)
+        if len(source) == 0:
+            return None
+        if pack is not None:
+            lengths = source.lengths([ids])[0].longest
+            _check_fit(lengths, pack, ids, "tokens", f"pack={pack}")
+            return Sizes(lengths, lengths)
+        if budget is None:
+            return None
+        first = fields_of(source.take(np.zeros(1, np.int64))[0], needs.fields) or {}
+        if needs.reads_packs and needs.layout == "padded":
+            self._refuse_packs(source, first)
+        groups = list(_groups(first, needs.ids)) if needs.has_groups else []
+        targets = [TokenColumn((name,)) for name in needs.targets if first.get(name) is not None]
+        # Rows of groups need no plain ids.
+        main = [*([] if groups and needs.ids not in first else [ids]), *targets]
+        alone = [
+            column
+            for name in dict.fromkeys(self.padded_alone)
+            if depth(first.get(name)) and needs.layout == "padded" and not needs.has_choices
+            if name not in {other.name for other in main + groups}
+            for column in [TokenColumn((name,))]
+        ]
+        columns, widths = main + groups + alone, []
+        measured = source.lengths(columns)
+        for column, (longest, sequences) in zip(columns, measured, strict=True):
+            if column not in alone:
+                width = sequences * self._padded(longest, column)
+            elif needs.targets and column.name.startswith("decoder_"):
+                width = self._padded(longest, column)
+            else:
+                # A column as long as the ids is padded and cut with them.
+                width = np.where(longest == measured[0].longest, 0, longest)
+            _check_fit(width, budget, column, "tokens when padded", f"max_tokens={budget}")
+            widths.append(width)
+        of_ids = reduce(np.maximum, widths[: len(main) or None])
+        return Sizes(of_ids, reduce(np.maximum, widths[len(main) :], of_ids))
+
+    def _padded(self, lengths: Numbers, column: TokenColumn) -> Numbers:
+        """The width of a batch whose longest row has each of these lengths."""
+        pads, fixed, buckets, multiple = self.needs.width
+        if self.needs.cut is not None:
+            lengths = np.minimum(lengths, self.needs.cut)
+        if not pads:
+            return lengths
+        if buckets is None:
+            return rounded_up(np.maximum(lengths, fixed or 0), multiple)
+        widths = rounded_up(np.sort(np.array(buckets, np.int64)), multiple)
+        if not self.needs.shortens:
+            most = int(widths[-1])
+            _check_fit(lengths, most, column, "tokens", f"the largest of pad_to_buckets, {most}")
+        return widths[np.searchsorted(widths[:-1], lengths)]
+
+    def _refuse_packs(self, source: Source, first: Mapping[str, Cell]) -> None:
+        """A batch of packs has their documents × the longest one, which no row's size bounds."""
+        if not first.keys() & {"seq_lengths", "position_ids"}:
+            return
+        numbers = np.unique(np.linspace(0, len(source) - 1, _SEARCHED_FOR_PACKS, dtype=np.int64))
+        for number, row in zip(numbers, source.take(numbers), strict=True):
+            if column := _marks_documents(fields_of(row, self.needs.fields) or {}):
+                raise RowError(
+                    "the row is a pack, and the collator would give each of its documents a line, "
+                    "which max_tokens can't plan; "
+                    f"{f'{self.advice}, or ' if self.advice else ''}pass batch_size alone",
+                    number,
+                    column,
+                )
+
+
+def rounded_up(widths: Numbers, multiple: int) -> Numbers:
+    return -(-widths // multiple) * multiple
+
+
+def _groups(row: Mapping[str, Cell], ids: str) -> Iterator[TokenColumn]:
+    for name, cell in row.items():
+        if isinstance(cell, Mapping) and ids in cell:
+            path, cell = (name, ids), cell[ids]
+            yield TokenColumn(path, depth(cell) == 2 and len(cell) > 1)
+        elif str(name).endswith(f"_{ids}") and name != f"decoder_{ids}" and depth(cell):
+            yield TokenColumn((name,), depth(cell) == 2 and len(cell) > 1)
+
+
+def _marks_documents(row: Mapping[str, Cell]) -> str | None:
+    """The column that shows the row to be a pack, unless its own mask keeps the documents apart."""
+    mask = np.asarray(1 if row.get("attention_mask") is None else row["attention_mask"]).squeeze()
+    if mask.ndim > 1 or mask.max(initial=0) > 1:
         return None
-    if _is_a(collator, "DataCollatorForMultipleChoice"):
-        choices, longest = source.choices(column)
-        widths = choices * _widths(longest, collator, column)
-    else:
-        widths = _widths(source.lengths(column), collator, column)
-    limit = f"max_tokens={settings.max_tokens}"
-    _check_fit(widths, settings.max_tokens, column, "tokens when padded", limit)
-    if _is_a(collator, "DataCollatorForSeq2Seq"):
-        for name in ("labels", "label"):
-            if source.first(name) is not None:
-                labels = _widths(source.lengths(name), collator, name)
-                _check_fit(labels, settings.max_tokens, name, "tokens when padded", limit)
-                widths = np.maximum(widths, labels)
-    return widths
+    if np.size(row.get("seq_lengths")) > 1:
+        return "seq_lengths"
+    positions = np.asarray(row.get("position_ids")).squeeze()
+    if positions.ndim != 1:
+        return None
+    real = positions[mask == 1] if mask.shape == positions.shape else positions
+    return "position_ids" if (real[1:] < real[:-1]).any() else None
 
 
-def check_batch(batch: Any, collator: Any, settings: Settings) -> None:
-    if not isinstance(batch, Mapping):
-        return
-    column = main_column(collator)
-    shape = tuple(getattr(batch.get(column), "shape", ()))
-    # Further axes are the features of a frame, except for the choices.
-    tokens = math.prod(shape if _is_a(collator, "DataCollatorForMultipleChoice") else shape[:2])
-    if settings.max_tokens is not None and tokens > settings.max_tokens:
-        raise ValueError(
-            f"the collator made {column} of shape {shape}, more than "
-            f"max_tokens={settings.max_tokens}; give it a pad_to_multiple_of or pad_to_buckets "
-            "attribute that says how it pads, and set it before making the Loader"
-        )
-    is_apart = len(shape) > 1 and shape[0] > (settings.batch_size or 1)
-    if settings.pack is not None and is_apart and not flattens(collator):
-        raise ValueError(
-            f"pack joins rows, but the collator kept them apart, in {column} of shape {shape}; "
-            "use DataCollatorWithFlattening, or pass max_tokens instead"
-        )
-
-
-def fixed_width(collator: Any) -> int | None:
-    """The width of every batch's ids, if the collator's fields settle it."""
-    (pads, fixed, buckets, multiple), _ = _rule(collator)
-    choices = {-(-width // multiple) * multiple for width in buckets or [fixed or 0] if width}
-    return choices.pop() if pads and len(choices) == 1 else None
-
-
-def _is_a(collator: Any, name: str) -> bool:
-    return any(kind.__name__ == name for kind in type(collator).__mro__)
-
-
-def flattens(collator: Any) -> bool:
-    return _is_a(collator, "DataCollatorWithFlattening") or getattr(collator, "padding_free", False)
-
-
-def _pads(collator: Any) -> bool:
-    return not flattens(collator) and (stacks(collator) or hasattr(collator, "pad_to_multiple_of"))
-
-
-def stacks(collator: Any) -> bool:
-    is_default = _is_a(collator, "DefaultDataCollator") and not flattens(collator)
-    return is_default or getattr(collator, "__name__", None) == default_data_collator.__name__
-
-
-def _rule(collator: Any) -> tuple[Width, int | None]:
-    """How the collator pads, and the length that it cuts rows to."""
-    multiple = getattr(collator, "pad_to_multiple_of", None)
-    buckets = getattr(collator, "pad_to_buckets", None)
-    if hasattr(collator, "padding") and hasattr(collator, "tokenizer"):
-        layout = pad_options_of(
-            collator.tokenizer,
-            lambda _topic, _message: None,
-            collator.padding,
-            getattr(collator, "max_length", None),
-            multiple,
-            getattr(collator, "truncation", False),
-            buckets,
-        )
-        return layout.width, None if layout.cut is None else layout.cut[0]
-    capacity = getattr(collator, "capacity", None) if flattens(collator) else None
-    fixed = None if capacity is None else count("capacity", capacity)
-    return width_of(multiple, buckets, fixed=fixed), None
-
-
-def _widths(lengths: Numbers, collator: Any, column: str) -> Numbers:
-    """The width of a batch whose longest row has each of these lengths."""
-    (pads, fixed, buckets, multiple), cut = _rule(collator)
-    if cut is not None:
-        lengths = np.minimum(lengths, cut)
-    if not pads:
-        return lengths
-    if buckets is None:
-        padded: Numbers = -(-np.maximum(lengths, fixed or 0) // multiple) * multiple
-        return padded
-    widths = -(-np.sort(np.array(buckets, np.int64)) // multiple) * multiple
-    # Span corruption shortens rows, so there a longer one may still fit.
-    if not _is_a(collator, "DataCollatorForSpanCorruption"):
-        largest = int(widths[-1])
-        _check_fit(lengths, largest, column, "tokens", f"the largest of pad_to_buckets, {largest}")
-    return widths[np.searchsorted(widths[:-1], lengths)]
-
-
-def _check_fit(sizes: Numbers, most: int, column: str, unit: str, limit: str) -> None:
+def _check_fit(sizes: Numbers, most: int, column: TokenColumn, unit: str, limit: str) -> None:
     if len(over := np.flatnonzero(sizes > most)):
         others = f" (and {len(over) - 1} more rows, up to {sizes.max()})" if len(over) > 1 else ""
-        raise ValueError(
-            f"row {over[0]}, column {column!r}: {sizes[over[0]]} {unit}{others}, more than "
-            f"{limit}; raise it, or truncate the rows"
+        raise RowError(
+            f"{sizes[over[0]]} {unit}{others}, more than {limit}; raise it, or truncate the rows",
+            over[0],
+            column.name,
         )

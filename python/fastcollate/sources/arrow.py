@@ -3,29 +3,35 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from fastcollate import _native
+from fastcollate.errors import RowError
+from fastcollate.protocols import ArrowTable, Cell, Row
 from fastcollate.sources.arrow_rows import ArrowRows, InPlace
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    from datasets import Dataset
 
 # The formats of `datasets` whose rows the extension can stand in for, and their frameworks.
 _FORMATS = {None: None, "python": None, "torch": "pt", "numpy": "np"}
 _FETCHING = {"__getitem__", "__getitems__", "_getitem", "__len__"}
 
 
-def is_arrow(data: Any) -> bool:
+def is_arrow(data: object) -> TypeGuard[ArrowTable]:
     return hasattr(type(data), "__arrow_c_stream__") or hasattr(type(data), "__arrow_c_array__")
 
 
-def is_dataset(data: Any) -> bool:
+def is_dataset(data: object) -> TypeGuard[Dataset]:
     """Whether it is a `datasets.Dataset`, without importing that library."""
     return isinstance(data, getattr(sys.modules.get("datasets"), "Dataset", ()))
 
 
-def fetches_in_its_own_way(dataset: Any) -> bool:
+def fetches_in_its_own_way(dataset: Dataset) -> bool:
     """Whether a user's subclass of `Dataset` may give other rows than those in its table."""
     return any(
         not kind.__module__.startswith(("datasets.", "fastcollate."))
@@ -34,7 +40,7 @@ def fetches_in_its_own_way(dataset: Any) -> bool:
     )
 
 
-def arrow_source(data: Any) -> ArrowSource | None:
+def arrow_source(data: object) -> ArrowSource | None:
     """`None` unless `data` is an Arrow table, or a dataset whose rows are just what it stores.
 
     >>> from datasets import Dataset
@@ -52,7 +58,7 @@ def arrow_source(data: Any) -> ArrowSource | None:
     return ArrowSource(data) if is_arrow(data) else None
 
 
-def in_place(batch: Any) -> InPlace | None:
+def in_place(batch: object) -> InPlace | None:
     """What the extension needs to read a batch in place; `None` if it is not Arrow.
 
     >>> import pyarrow as pa
@@ -77,12 +83,14 @@ class ArrowSource:
            [7, 8]])
     """
 
-    def __init__(self, table: Any) -> None:
+    def __init__(self, table: ArrowTable) -> None:
         import pyarrow as pa
 
         self._open(table if isinstance(table, pa.Table) else pa.table(table), None, None)
 
-    def _open(self, table: Any, order: NDArray[np.int64] | None, framework: str | None) -> None:
+    def _open(
+        self, table: pa.Table, order: NDArray[np.int64] | None, framework: str | None
+    ) -> None:
         names = table.column_names
         if len(set(names)) < len(names):
             raise ValueError(f"the table has two columns of one name: {names}")
@@ -98,7 +106,7 @@ class ArrowSource:
     def __len__(self) -> int:
         return len(self._table if self._order is None else self._order)
 
-    def take(self, numbers: Any) -> ArrowRows:
+    def take(self, numbers: ArrayLike) -> ArrowRows:
         """The rows with these numbers, as a batch for any collator. Nothing is read yet."""
         rows, size = np.array(numbers, ndmin=1), len(self)
         if rows.size and (rows.ndim != 1 or rows.dtype.kind not in "iu"):
@@ -112,13 +120,13 @@ class ArrowSource:
         import pyarrow.compute as pc
 
         if column not in self._positions:
-            raise ValueError(f"column {column!r}: missing; the rows have {list(self._positions)}")
-        if not _is_list(kind := self._table.schema.field(column).type):
-            raise ValueError(f"column {column!r}: expected lists, found {kind}")
+            raise RowError(f"missing; the rows have {list(self._positions)}", None, column)
+        if not is_list(kind := self._table.schema.field(column).type):
+            raise RowError(f"expected lists, found {kind}", None, column)
         stored = pc.list_value_length(self._table.column(column)).fill_null(-1).to_numpy()
         lengths: NDArray[np.int64] = stored if self._order is None else stored[self._order]
         if (lengths < 0).any():
-            raise ValueError(f"row {lengths.argmin()}, column {column!r}: None, not a list")
+            raise RowError("None, not a list", int(lengths.argmin()), column)
         return lengths.astype(np.int64)
 
     def in_place(self, numbers: NDArray[np.int64]) -> InPlace:
@@ -129,14 +137,14 @@ class ArrowSource:
         ]
         return self._numbers, self._stored(numbers), columns
 
-    def rows(self, numbers: NDArray[np.int64]) -> list[dict[str, Any]]:
+    def rows(self, numbers: NDArray[np.int64]) -> list[Row]:
         """These rows as Python objects."""
         return [self._table.slice(row, 1).to_pylist()[0] for row in numbers.tolist()]
 
     def _stored(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
         return numbers if self._order is None else self._order[numbers]
 
-    def _objects(self, numbers: NDArray[np.int64]) -> dict[str, list[Any]]:
+    def _objects(self, numbers: NDArray[np.int64]) -> dict[str, list[Cell]]:
         # One cell at a time, since pyarrow's `take` first joins all the chunks of a column.
         rows = self._stored(numbers).tolist()
         columns = {name: self._table.column(name) for name in self._others}
@@ -144,7 +152,7 @@ class ArrowSource:
 
 
 class DatasetSource(ArrowSource):
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Dataset) -> None:
         import datasets
 
         form, indices = dataset.format, dataset._indices
@@ -162,16 +170,16 @@ class DatasetSource(ArrowSource):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._dataset,)
 
-    def rows(self, numbers: NDArray[np.int64]) -> list[dict[str, Any]]:
+    def rows(self, numbers: NDArray[np.int64]) -> list[Row]:
         return list(self._dataset.__getitems__(numbers.tolist()))
 
-    def _objects(self, numbers: NDArray[np.int64]) -> dict[str, list[Any]]:
+    def _objects(self, numbers: NDArray[np.int64]) -> dict[str, list[Cell]]:
         if self._decoder is None:
             return super()._objects(numbers)
         return {name: list(cells) for name, cells in self._decoder[numbers.tolist()].items()}
 
 
-def plain(dataset: Any) -> Any:
+def plain(dataset: Dataset) -> Dataset:
     """A shallow copy of the base class, which later changes of format don't reach."""
     import datasets
 
@@ -180,21 +188,21 @@ def plain(dataset: Any) -> Any:
     return copy
 
 
-def attributes(dataset: Any) -> dict[str, Any]:
+def attributes(dataset: Dataset) -> dict[str, Any]:
     """A dataset's attributes, without the source that `zero_copy` keeps among them."""
     return {name: value for name, value in vars(dataset).items() if name != "_opened"}
 
 
-def _is_list(kind: Any) -> bool:
+def is_list(kind: pa.DataType) -> bool:
     from pyarrow import types
 
     return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
 
 
-def _is_numeric(kind: Any, framework: str | None) -> bool:
+def _is_numeric(kind: pa.DataType, framework: str | None) -> bool:
     from pyarrow import types
 
-    if _is_list(kind):
+    if is_list(kind):
         return _is_numeric(kind.value_type, framework)
     # A formatted dataset rounds other floats to float32, which is left to it.
     is_float = types.is_floating(kind) if framework is None else types.is_float32(kind)

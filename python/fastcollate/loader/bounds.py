@@ -1,0 +1,90 @@
+"""Checks a finished batch against its budget. A plan can't foresee what a wrapper does."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from fastcollate.collation.needs import Needs
+from fastcollate.errors import RowError
+from fastcollate.protocols import Column
+
+_UNWRAP = "if a function wraps the collator, decorate it with functools.wraps(collator)"
+
+
+def check_budget(
+    batch: object, needs: Needs, max_tokens: int | None, pack: int | None, batch_size: int | None
+) -> None:
+    """Raises if `batch`, made by a collator with these `needs`, is larger than was asked for."""
+    if not isinstance(batch, Mapping):
+        return
+    if max_tokens is not None:
+        for name, column, tokens in _sequences(batch, needs):
+            if tokens > max_tokens:
+                raise RowError(
+                    f"the collator made the shape {tuple(column.shape)}, more than "
+                    f"max_tokens={max_tokens}; add tokens to the data and not while collating, "
+                    f"set the padding before planning the batches, and {_UNWRAP}",
+                    None,
+                    name,
+                )
+    if pack is not None and hasattr(ids := batch.get(needs.ids), "shape"):
+        _check_packs(ids, needs, pack, batch_size or 1)
+
+
+def _sequences(batch: Mapping[str, Column], needs: Needs) -> Iterator[tuple[str, Column, int]]:
+    """Each column of tokens, with its lines × width."""
+    for name, column in batch.items():
+        shape = getattr(column, "shape", None)
+        if shape is None:
+            if isinstance(column, Mapping) and hasattr(ids := column.get(needs.ids), "shape"):
+                yield f"{name}.{needs.ids}", ids, math.prod(ids.shape)
+        elif name == needs.ids:
+            # Further axes are the features of a frame, unless the mask has them too.
+            mask = getattr(batch.get("attention_mask"), "shape", ())
+            has_choices = needs.has_choices or (len(mask) == 3 and tuple(mask) == tuple(shape))
+            yield name, column, math.prod(shape if has_choices else shape[:2])
+        elif (
+            name in needs.targets
+            or str(name).endswith(f"_{needs.ids}")
+            or (name == "labels" and len(shape) == 2 and _is_padded_apart(column, batch, needs))
+        ):
+            yield name, column, math.prod(shape)
+
+
+def _is_padded_apart(labels: Column, batch: Mapping[str, Column], needs: Needs) -> bool:
+    """Labels may also be a score for each of many classes, and those are no tokens."""
+    shape = getattr(batch.get(needs.ids), "shape", ())
+    if tuple(shape) == tuple(labels.shape) or "int" not in str(labels.dtype):
+        return False
+    return bool((_on_host(labels) == -100).any())
+
+
+def _check_packs(ids: Column, needs: Needs, pack: int, packs: int) -> None:
+    shape, (_, capacity, _, multiple) = tuple(ids.shape), needs.width
+    if needs.layout != "packed" and len(shape) > 1 and shape[0] > packs:
+        raise ValueError(
+            f"pack joins rows, but the collator kept them apart, in {needs.ids} of shape {shape}; "
+            "pass max_tokens instead, or have it call a collator that joins rows, and "
+            f"{_UNWRAP}"
+        )
+    tokens, most = math.prod(shape[:2]), pack * packs
+    if tokens > most and capacity is not None and len(shape) == 2:
+        # A line may be padded up to the capacity. Its padding is a run of its last id.
+        lines = _on_host(ids)
+        is_token = np.logical_or.accumulate((lines != lines[:, -1:])[:, ::-1], axis=1)
+        tokens = int(is_token.sum())
+    if tokens > -(-most // multiple) * multiple:
+        limit = f"pack={pack}" if packs == 1 else f"{packs} packs of {pack}"
+        raise RowError(
+            f"the collator made {tokens} tokens in the shape {shape}, more than {limit}; add "
+            f"tokens to the data and not while collating, and {_UNWRAP}",
+            None,
+            needs.ids,
+        )
+
+
+def _on_host(column: Column) -> Column:
+    return np.asarray(column if getattr(column, "is_cpu", True) else column.cpu())
