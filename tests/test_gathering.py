@@ -89,3 +89,13 @@ def test_an_error_in_a_generator_of_steps_keeps_its_traceback():
     with pytest.raises(ValueError, match="rank 0, ZeroDivisionError") as caught:
         gather({"x": [1 / n]} for n in (1, 0))
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
+
+
+def test_a_generator_of_steps_may_refill_nested_lists():
+    def steps():
+        tokens, extra = [0], {"spans": [[0]]}
+        for tokens[0] in range(2):
+            extra["spans"][0][0] = tokens[0]
+            yield {"tokens": [tokens], "extra": np.array([extra])}
+
+    assert gather(steps()) == {"tokens": [[0], [1]], "extra": [{"spans": [[n]]} for n in (0, 1)]}

@@ -10,12 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastcollate import _native, frameworks
+from fastcollate.errors import RowError
+from fastcollate.protocols import Array, Column, Columns, PadValues
 from fastcollate.ranks import joined
+from fastcollate.sources.fields import snapshot
 
 _USUAL_PADS = {"labels": -100, "label": -100, "label_ids": -100, "word_ids": -1}
 
 
-class Column(NamedTuple):
+class RankColumn(NamedTuple):
     """One rank's part of a column, as it travels."""
 
     # "pt", "np" or "list".
@@ -23,7 +26,7 @@ class Column(NamedTuple):
     # The name of a tensor's dtype, which NumPy may lack.
     dtype: str
     # An array or a list for each step.
-    steps: list[Any]
+    steps: list[Column]
 
     def describe(self) -> str:
         if self.container == "list":
@@ -33,11 +36,11 @@ class Column(NamedTuple):
 
 
 def gather(
-    outputs: Iterable[Mapping[str, Any]],
+    outputs: Iterable[Mapping[str, Column]],
     *,
     by: str | None = None,
-    pad_values: Mapping[str, float | None] | None = None,
-) -> dict[str, Any]:
+    pad_values: PadValues | None = None,
+) -> Columns:
     """Joins every rank's per-step outputs into one dict, and returns it on every rank.
 
     Tensors come back on the CPU. Columns of different widths are padded on the right: with their
@@ -54,7 +57,7 @@ def gather(
     ([[9, 0], [7, 8]], ['a', 'b'])
     """
     # A rank that raised by itself would leave the others waiting, so its error travels too.
-    part: dict[str, Column] | str
+    part: dict[str, RankColumn] | str
     cause = None
     try:
         part = _read(outputs)
@@ -75,7 +78,7 @@ def gather(
     return whole
 
 
-def _read(outputs: Iterable[Mapping[str, Any]]) -> dict[str, Column]:
+def _read(outputs: Iterable[Mapping[str, Column]]) -> dict[str, RankColumn]:
     steps = []
     for number, step in enumerate(outputs):
         if not isinstance(step, Mapping):
@@ -89,10 +92,11 @@ def _read(outputs: Iterable[Mapping[str, Any]]) -> dict[str, Column]:
     return _merge(steps)
 
 
-def _read_cells(step: int, name: str, cells: Any) -> Column:
+def _read_cells(step: int, name: str, cells: Column) -> RankColumn:
     torch = sys.modules.get("torch")
+    # Every step is copied, since a generator of steps may fill one list or array again and again.
     if isinstance(cells, list | tuple):
-        return Column("list", "", [list(cells)])
+        return RankColumn("list", "", [snapshot(list(cells))])
     if getattr(cells, "ndim", 0) == 0:
         raise ValueError(
             f"step {step}, column {name!r}: a single {type(cells).__name__}, not one value for "
@@ -100,17 +104,16 @@ def _read_cells(step: int, name: str, cells: Any) -> Column:
         )
     if torch and isinstance(cells, torch.Tensor):
         dtype = str(cells.dtype).removeprefix("torch.")
-        return Column("pt", dtype, [_native.cast(name, cells, "np")])
-    # A copy, since a generator of steps may fill one array again and again.
+        return RankColumn("pt", dtype, [_native.cast(name, cells, "np")])
     array = np.asarray(cells).copy()
     if array.dtype.kind in "OSUT":
-        return Column("list", "", [array.tolist()])
-    return Column("np", array.dtype.name, [array])
+        return RankColumn("list", "", [snapshot(array.tolist())])
+    return RankColumn("np", array.dtype.name, [array])
 
 
 def _exchange(
-    part: dict[str, Column] | str, cause: Exception | None
-) -> list[tuple[str, dict[str, Column]]]:
+    part: dict[str, RankColumn] | str, cause: Exception | None
+) -> list[tuple[str, dict[str, RankColumn]]]:
     parts: list[Any] = [part]
     if distributed := joined():
         # Pickled here, so that an object that can't be is an error on every rank.
@@ -127,7 +130,7 @@ def _exchange(
     return [(f"rank {rank}", columns) for rank, columns in enumerate(parts) if columns]
 
 
-def _merge(parts: list[tuple[str, dict[str, Column]]]) -> dict[str, Column]:
+def _merge(parts: list[tuple[str, dict[str, RankColumn]]]) -> dict[str, RankColumn]:
     """Chains the steps of parts that agree on their columns. Each part comes with its name."""
     if not parts:
         return {}
@@ -147,14 +150,14 @@ def _merge(parts: list[tuple[str, dict[str, Column]]]) -> dict[str, Column]:
     }
 
 
-def _join(name: str, column: Column, pad: float | None) -> Any:
+def _join(name: str, column: RankColumn, pad: float | None) -> Column:
     if column.container == "list":
         return [cell for step in column.steps for cell in step]
     shapes = {step.shape[1:] for step in column.steps}
     if len(shapes) == 1:
         return np.concatenate(column.steps)
     if pad is None:
-        raise ValueError(f"column {name!r}: its widths differ, and pad_values says never to pad it")
+        raise RowError("its widths differ, and pad_values says never to pad it", None, name)
     # `pad` picks a dtype that holds both the values and the pad value.
     dtype = _native.pad([np.zeros(1, column.steps[0].dtype)], pad, False, 1, None).dtype
     rows = sum(map(len, column.steps))
@@ -166,25 +169,23 @@ def _join(name: str, column: Column, pad: float | None) -> Any:
     return padded
 
 
-def _order(by: str, whole: dict[str, Any]) -> Any:
+def _order(by: str, whole: Columns) -> Array:
     if by not in whole:
         raise ValueError(f"by={by!r} names no column; the outputs have {list(whole)}")
     # As objects, or NumPy would make one float of two large integers, and one text of 1 and "1".
     keys = np.asarray(whole[by], object if isinstance(whole[by], list) else None)
     if keys.size != len(keys):
-        raise ValueError(
-            f"column {by!r}: sorting needs one value for each row, not {keys.shape[1:]}"
-        )
+        raise RowError(f"sorting needs one value for each row, not {keys.shape[1:]}", None, by)
     keys = keys.reshape(-1)
     if (keys != keys).any():
-        raise ValueError(f"column {by!r}: NaN identifies no row; sort by a column of integers")
+        raise RowError("NaN identifies no row; sort by a column of integers", None, by)
     try:
         return np.unique(keys, return_index=True)[1]
     except TypeError as error:
-        raise ValueError(f"column {by!r}: its values can't be sorted ({error})") from error
+        raise RowError(f"its values can't be sorted ({error})", None, by) from error
 
 
-def _as_tensor(array: Any, dtype: str) -> Any:
+def _as_tensor(array: Array, dtype: str) -> Column:
     tensor = frameworks.wrapper("pt")(array)
     # The types that NumPy lacks travelled as float32.
     is_exotic = dtype.startswith(("bfloat", "float8"))

@@ -1,5 +1,6 @@
 """Keys, damaged files, and processes that build at once."""
 
+import enum
 import shutil
 import subprocess
 import sys
@@ -8,9 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
 
 from fastcollate import cached
 from fastcollate.caching import files
+from fastcollate.caching.keys import name_of
 
 ROWS = [{"input_ids": [7, 8], "id": "a"}, {"input_ids": [9], "id": "b"}]
 
@@ -132,3 +136,27 @@ def test_a_file_of_version_1_is_still_found_and_read(tmp_path):
     (row,) = cached(tmp_path, unexpected, {"name": "é", "sizes": [1, 0.5, None, True, b"x", {2}]})
     assert row.pop("array").tolist() == [[1, 2]]
     assert row == {"input_ids": [7, 300], "spans": [(0, 1)], "words": {3: "a"}, "meta": {"y": None}}
+
+
+def test_an_enum_is_not_its_value_and_surrogates_are_not_their_character(tmp_path):
+    color, size = enum.Enum("Color", "RED"), enum.Enum("Size", "SMALL")
+    keys = [1, color.RED, size.SMALL, enum.Enum("Color", "BLUE").BLUE, "😀", "\ud83d\ude00"]
+    for number, key in enumerate(keys):
+        assert list(cached(tmp_path, lambda number=number: [number], key)) == [number]
+    assert list(cached(tmp_path, unexpected, color.RED)) == [1]
+    assert list(cached(tmp_path, unexpected, enum.IntEnum("Level", "LOW").LOW)) == [0]
+
+
+scalars = st.sampled_from([None, 0, 1, 1.5, "", "1", "a", '"', ",", ":", "[]", "null", b"", b"a"])
+keys = st.recursive(
+    scalars,
+    lambda parts: st.lists(parts) | st.frozensets(scalars) | st.dictionaries(scalars, parts),
+    max_leaves=4,
+)
+
+
+@given(st.lists(keys, min_size=8))
+def test_unequal_keys_never_share_a_name(some):
+    named = {}
+    for key in some:
+        assert named.setdefault(name_of(key), key) == key

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastcollate import cached
+from fastcollate import RowError, cached
 
 
 def through(result, directory):
@@ -143,16 +143,16 @@ def endless():
 @pytest.mark.parametrize(
     ("cells", "message"),
     [
-        ([None, object()], "row 1, field 'x' can't be stored: it holds a object"),
-        ([[1], [2, {3}]], "row 1, field 'x'.*a set"),
-        ([{"y": 1}, {"y": len}], "row 1, field 'x.y'"),
-        (["a", b"a"], "row 1, field 'x'.*bytes where earlier values are text"),
-        ([{1: 2}, {"1": 2}], "row 1, field 'x'.*text where earlier values are a number"),
-        ([1, 2**64], "row 1, field 'x'.*int64"),
-        ([0.5, 2**53 + 1], "row 1, field 'x'.*double"),
-        (["a", "\ud800"], "row 1, field 'x'"),
-        ([np.ones(1, complex)], "row 0, field 'x'.*complex"),
-        ([endless()], "row 0, field 'x'.*nests more than"),
+        ([None, object()], "row 1, column 'x': can't be stored: it holds a object"),
+        ([[1], [2, {3}]], "row 1, column 'x'.*a set"),
+        ([{"y": 1}, {"y": len}], "row 1, column 'x.y'"),
+        (["a", b"a"], "row 1, column 'x'.*bytes where earlier values are text"),
+        ([{1: 2}, {"1": 2}], "row 1, column 'x'.*text where earlier values are a number"),
+        ([1, 2**64], "row 1, column 'x'.*int64"),
+        ([0.5, 2**53 + 1], "row 1, column 'x'.*double"),
+        (["a", "\ud800"], "row 1, column 'x'"),
+        ([np.ones(1, complex)], "row 0, column 'x'.*complex"),
+        ([endless()], "row 0, column 'x'.*nests more than"),
     ],
 )
 def test_a_field_that_cannot_be_stored_is_named(cells, message, tmp_path):
@@ -168,7 +168,7 @@ DATASET = datasets.Dataset.from_dict({"input_ids": [[7], [8, 9], [5]], "label": 
     ("result", "message"),
     [
         (None, "returned a NoneType"),
-        ([{"a": 1}, {"a": 1, "b": 2}], "row 1, field 'b'"),
+        ([{"a": 1}, {"a": 1, "b": 2}], "row 1, column 'b'"),
         ({"a": [1], "b": [1, 2]}, "differ in their number of rows"),
         ({"a": 1}, "not a value for each row"),
         (datasets.DatasetDict(train=DATASET), "cache each by itself"),
@@ -239,7 +239,7 @@ def test_a_generated_row_that_holds_itself_is_refused(tmp_path):
 
 
 def test_a_first_row_of_none_does_not_become_a_row_of_nones(tmp_path):
-    with pytest.raises(ValueError, match="row 0 is a NoneType, but later rows have fields"):
+    with pytest.raises(ValueError, match="row 0: a NoneType, but later rows have fields"):
         through([None, {"x": 1}], tmp_path)
 
 
@@ -250,3 +250,57 @@ def test_a_dataset_with_its_own_way_of_fetching_is_not_stored_without_it(tmp_pat
 
     with pytest.raises(ValueError, match="a Doubling, whose way of fetching rows is code"):
         through(Doubling(pa.table({"x": [1]})), tmp_path)
+
+
+def test_rows_of_a_data_frame_keep_their_names(tmp_path):
+    rows = [{"input_ids": [7, 8], "label": 1}, {"input_ids": [9], "label": 0}]
+    frame = pytest.importorskip("pandas").DataFrame(rows)
+    assert list(through([frame.iloc[0], frame.iloc[1]], tmp_path)) == rows
+    assert list(through((frame.iloc[n] for n in (0, 1)), tmp_path / "generated")) == rows
+
+
+class Negating(dict):
+    def __getitem__(self, name):
+        return [-number for number in super().__getitem__(name)]
+
+
+@pytest.mark.parametrize("container", [list, iter])
+def test_a_dict_subclass_gives_its_values_in_its_own_way(container, tmp_path):
+    assert list(through(container([Negating(x=[1])]), tmp_path / "rows")) == [{"x": [-1]}]
+    nested = [{"record": Negating(x=[1]), "dict": Negating({0: [2]})}]
+    assert list(through(container(nested), tmp_path)) == [
+        {"record": {"x": [-1]}, "dict": {0: [-2]}}
+    ]
+    assert list(through(Negating(x=[1]), tmp_path / "columns")) == [{"x": -1}]
+
+
+def test_inherited_slots_are_stored(tmp_path):
+    class Base:
+        __slots__ = ("input_ids", "unset")
+
+    class Feature(Base):
+        def __init__(self):
+            self.input_ids, self.label = [7], 1
+
+    assert list(through([Feature()], tmp_path)) == [{"input_ids": [7], "label": 1}]
+
+
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_a_dataset_is_copied_a_few_bytes_at_a_time(is_shuffled, tmp_path, monkeypatch):
+    monkeypatch.setattr("fastcollate.caching.results._BYTES_AT_ONCE", 50_000)
+    rows = [{"x": [n] * (20_000 if n == 7 else 1000)} for n in range(40)]
+    order = list(range(40))[:: -1 if is_shuffled else 1]
+    dataset = datasets.Dataset(pa.concat_tables(pa.Table.from_pylist([row]) for row in rows))
+    stored = through(dataset.select(order), tmp_path)
+    assert stored.to_list() == [rows[n] for n in order]
+    parts = stored.data.table.to_batches()
+    assert all(part.nbytes <= 50_000 or len(part) == 1 for part in parts)
+    assert len(parts) < 20
+
+
+def test_a_field_that_some_rows_lack_may_be_none_there(tmp_path):
+    with pytest.raises(RowError, match="as None where it has no value") as caught:
+        through([{"a": 1}, {"a": 1, "b": 2}], tmp_path)
+    assert (caught.value.row, caught.value.column) == (1, "b")
+    rows = [{"a": 1, "b": None}, {"a": 1, "b": 2}]
+    assert list(through(rows, tmp_path)) == rows

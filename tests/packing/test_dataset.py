@@ -269,7 +269,7 @@ def test_each_split_of_a_dict_is_packed_and_named_in_errors():
     ):
         packed = pack_dataset(splits, 16, map_kwargs={"num_proc": 2})
         assert (type(packed), list(packed["train"])) == (type(splits), expected)
-    with pytest.raises(ValueError, match="split 'test', row 1, column 'input_ids'"):
+    with pytest.raises(ValueError, match=r"^row 1, column 'input_ids'.*split 'test'"):
         pack_dataset(DatasetDict(test=Dataset.from_dict({"input_ids": [[1], None]})), 16)
 
 
@@ -395,7 +395,7 @@ class TestStreams:
 
     def test_a_column_of_mixed_types_is_named(self):
         stream = IterableDataset.from_generator(lambda: ({"input_ids": [x]} for x in (1, "a")))
-        with pytest.raises(ValueError, match="rows 0 to 1, column 'input_ids'"):
+        with pytest.raises(ValueError, match=r"column 'input_ids'.*rows 0 to 1"):
             list(pack_dataset(stream, 4))
 
     def test_a_column_keeps_its_shape_when_a_window_matches_by_chance(self):
@@ -408,6 +408,16 @@ class TestStreams:
         stream = IterableDataset.from_generator(lambda: iter(rows))
         with pytest.raises(ValueError, match="row 1, column 'labels': None for 2 input_ids"):
             list(pack_dataset(stream, 4, map_kwargs={"batch_size": 1}))
+
+    def test_labels_that_are_none_in_the_first_window_do_not_become_a_list_for_each_row(self):
+        def packed(first_labels):
+            rows = [{"input_ids": [1], "labels": first_labels}, {"input_ids": [3], "labels": [3]}]
+            stream = IterableDataset.from_generator(lambda: iter(rows))
+            return list(pack_dataset(stream, 4, map_kwargs={"batch_size": 1}))
+
+        with pytest.raises(ValueError, match=r"row 1, column 'labels'.*a value for each token"):
+            packed(None)
+        assert [pack["labels"] for pack in packed([-100])] == [[-100], [3]]
 
     def test_errors_count_rows_from_the_start_of_the_stream(self):
         stream = stream_of({"input_ids": IDS, "w": [[1, 2], [3], [4]]})

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from fastcollate.caching.keys import name_of
+from fastcollate.errors import warn
 
 _building: ContextVar[tuple[Path, ...]] = ContextVar("building", default=())
 
 
-def cached(directory: str | os.PathLike[str], build: Callable[[], Any], key: Any) -> Any:
+def cached(directory: str | os.PathLike[str], build: Callable[[], Any], key: object) -> Any:
     """The memory-mapped result of `build()`, which runs only if `key` has none in `directory`.
 
     One process builds while the others wait. A file that is cut short or damaged is built again.
@@ -58,13 +58,17 @@ def cached(directory: str | os.PathLike[str], build: Callable[[], Any], key: Any
     # Without the lock first, so that readers don't queue and the directory may be read-only.
     if files.is_whole(path):
         return results.load(path)
+    # A file that the first release wrote for this key. A later one of that name is another key's.
+    former = path.with_stem(name_of(key, enums_by_value=True))
+    if files.is_whole(former) and "exact_key" not in files.read(former)[0]:
+        return results.load(former)
     if path in _building.get():
         raise ValueError("build() calls cached() with its own key; give the inner call another")
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
         if not files.is_whole(path):
             if path.exists():
-                warnings.warn(f"{path} is damaged, and is built again", stacklevel=2)
+                warn(f"{path} is damaged, and is built again")
             token = _building.set((*_building.get(), path))
             try:
                 results.store(path, build())

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from itertools import pairwise
-from typing import Any
+
+import pyarrow as pa
 
 from fastcollate.caching.encoding import Form
+from fastcollate.protocols import Array, Cell
 
 
 def is_native(form: Form) -> bool:
@@ -13,11 +15,11 @@ def is_native(form: Form) -> bool:
     return bool(form == "plain" or (form[0] in ("list", "tuple") and is_native(form[1])))
 
 
-def decode(array: Any, form: Form) -> list[Any]:
+def decode(array: pa.Array, form: Form) -> list[Cell]:
     if form == "plain":
-        plain: list[Any] = array.to_pylist()
+        plain: list[Cell] = array.to_pylist()
         return plain
-    values: list[Any]
+    values: list[Cell]
     if form == "array":
         items, shapes = array.field("values"), array.field("shape").to_pylist()
         flat = items.flatten().to_numpy(zero_copy_only=False, writable=True)
@@ -40,7 +42,7 @@ def decode(array: Any, form: Form) -> list[Any]:
     return values
 
 
-def _cut(flat: Any, lists: Any) -> list[Any]:
+def _cut(flat: list[Cell] | Array, lists: pa.Array) -> list[Cell]:
     if len(lists) == 0:
         return []
     offsets = lists.offsets.to_numpy()

@@ -22,11 +22,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from fastcollate.errors import RowError
+from fastcollate.protocols import Cell
+from fastcollate.sources.fields import DEEPEST, is_series
+
 Form = Any
 # Names the row and the field that a position among the values at hand belongs to.
 Locate = Callable[[int], tuple[int, str]]
 
-DEEPEST = 16
 _NUMBERS = (int, float, np.integer, np.float16, np.float32, np.bool_)
 _KINDS: dict[str, Any] = {
     "a number": _NUMBERS,
@@ -37,7 +40,7 @@ _KINDS: dict[str, Any] = {
 }
 
 
-def encode(values: list[Any], locate: Locate, depth: int = 0) -> tuple[Any, Form]:
+def encode(values: list[Cell], locate: Locate, depth: int = 0) -> tuple[pa.Array, Form]:
     types = set(map(type, values)) - {type(None)}
     if not types:
         return pa.nulls(len(values)), "plain"
@@ -63,20 +66,21 @@ def encode(values: list[Any], locate: Locate, depth: int = 0) -> tuple[Any, Form
     return lists, ["tuple" if is_tuple else "list", form]
 
 
-def _refusal(locate: Locate, at: int, problem: str) -> ValueError:
+def _refusal(locate: Locate, at: int, problem: str) -> RowError:
     row, field = locate(at)
-    place = f"row {row}, field {field!r}" if field else f"row {row}"
-    return ValueError(f"{place} can't be stored: {problem}; convert it, or leave it out")
+    return RowError(f"can't be stored: {problem}; convert it, or leave it out", row, field or None)
 
 
 def _is_array_like(kind: type) -> bool:
     return hasattr(kind, "__array__") and not issubclass(kind, np.generic)
 
 
-def _as_numpy(value: Any, at: int, locate: Locate) -> Any:
+def _as_numpy(value: Cell, at: int, locate: Locate) -> Cell:
     """A tensor as an array, and an array of no dimensions as its one value."""
     if not _is_array_like(type(value)):
         return value
+    if is_series(value):
+        return dict(value.items())
     torch, masked = sys.modules.get("torch"), sys.modules.get("numpy.ma")
     if masked and isinstance(value, masked.MaskedArray):
         return value.tolist()
@@ -94,7 +98,7 @@ def _kind_of(kind: type) -> str | None:
     return next((name for name, base in _KINDS.items() if issubclass(kind, base)), None)
 
 
-def _one_kind(values: list[Any], types: set[type], locate: Locate) -> str:
+def _one_kind(values: list[Cell], types: set[type], locate: Locate) -> str:
     kinds = {one: _kind_of(one) for one in types}
     first = kinds[type(next(value for value in values if value is not None))]
     if first is not None and len(set(kinds.values())) == 1:
@@ -110,7 +114,7 @@ def _one_kind(values: list[Any], types: set[type], locate: Locate) -> str:
     raise _refusal(locate, at, f"it holds {found} where earlier values are {first}")
 
 
-def _scalars(values: list[Any], types: set[type], kind: str, locate: Locate) -> Any:
+def _scalars(values: list[Cell], types: set[type], kind: str, locate: Locate) -> pa.Array:
     if kind != "a number":
         arrow_type = pa.large_string() if kind == "text" else pa.large_binary()
     elif types <= {bool, np.bool_}:
@@ -133,13 +137,13 @@ def _scalars(values: list[Any], types: set[type], kind: str, locate: Locate) -> 
     return _narrowest(array) if arrow_type == pa.int64() else array
 
 
-def _as_number(value: Any) -> int | float | None:
+def _as_number(value: Cell) -> int | float | None:
     if value is None:
         return None
     return float(value) if isinstance(value, float | np.floating) else int(value)
 
 
-def _narrowest(integers: Any) -> Any:
+def _narrowest(integers: pa.Array) -> pa.Array:
     for narrow in (pa.int8(), pa.int32()):
         try:
             return integers.cast(narrow)
@@ -148,12 +152,12 @@ def _narrowest(integers: Any) -> Any:
     return integers
 
 
-def _missing(values: list[Any]) -> Any:
+def _missing(values: list[Cell]) -> pa.Array:
     flags = [value is None for value in values]
     return pa.array(flags) if any(flags) else None
 
 
-def _offsets(values: list[Any]) -> NDArray[np.int64]:
+def _offsets(values: list[Cell]) -> NDArray[np.int64]:
     return np.cumsum([0, *(0 if value is None else len(value) for value in values)], dtype=np.int64)
 
 
@@ -161,7 +165,7 @@ def _within(offsets: NDArray[np.int64], locate: Locate) -> Locate:
     return lambda at: locate(int(np.searchsorted(offsets, at, "right")) - 1)
 
 
-def _arrays(values: list[Any], dtype: np.dtype[Any]) -> Any:
+def _arrays(values: list[Cell], dtype: np.dtype[Any]) -> pa.Array:
     flat = [np.empty(0, dtype) if value is None else value.ravel() for value in values]
     items = pa.LargeListArray.from_arrays(_offsets(flat), np.concatenate(flat, dtype=dtype))
     shapes = [() if value is None else value.shape for value in values]
@@ -169,7 +173,7 @@ def _arrays(values: list[Any], dtype: np.dtype[Any]) -> Any:
     return pa.StructArray.from_arrays(fields, ["shape", "values"], mask=_missing(values))
 
 
-def _dicts(values: list[Any], locate: Locate, depth: int) -> tuple[Any, Form]:
+def _dicts(values: list[Cell], locate: Locate, depth: int) -> tuple[pa.Array, Form]:
     present = [value for value in values if value is not None]
     names = list(present[0])
     is_record = names and all(isinstance(name, str) for name in names)
@@ -183,7 +187,7 @@ def _dicts(values: list[Any], locate: Locate, depth: int) -> tuple[Any, Form]:
     offsets = _offsets(values)
     inner = _within(offsets, locate)
     keys, key_form = encode(list(chain.from_iterable(present)), inner, depth + 1)
-    items, form = encode([item for value in present for item in value.values()], inner, depth + 1)
+    items, form = encode([value[key] for value in present for key in value], inner, depth + 1)
     pairs = pa.StructArray.from_arrays([keys, items], ["key", "value"])
     lists = pa.LargeListArray.from_arrays(offsets, pairs, mask=_missing(values))
     return lists, ["dict", key_form, form]

@@ -26,12 +26,18 @@ _HEADER = b"fastcollate"
 _BLOCK = 1 << 20
 
 
-def write(path: Path, header: dict[str, Any], schema: Any, parts: Iterable[Any]) -> None:
+def write(
+    path: Path,
+    header: dict[str, Any],
+    schema: pa.Schema,
+    parts: Iterable[pa.Table | pa.RecordBatch],
+) -> None:
     """Stores tables or record batches under `path`, all or nothing. The caller holds the lock."""
     for abandoned in path.parent.glob(f"{path.stem}.*.partial"):
         abandoned.unlink(missing_ok=True)
     partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
-    metadata = {**(schema.metadata or {}), _HEADER: json.dumps({"version": VERSION, **header})}
+    header = {"version": VERSION, "exact_key": True, **header}
+    metadata = {**(schema.metadata or {}), _HEADER: json.dumps(header)}
     try:
         with partial.open("x+b") as file:
             with pa.ipc.new_stream(file, schema.with_metadata(metadata)) as writer:
@@ -70,7 +76,7 @@ def _checksum(file: BinaryIO, size: int) -> int:
     return checksum
 
 
-def read(path: Path) -> tuple[dict[str, Any], Any]:
+def read(path: Path) -> tuple[dict[str, Any], pa.Table]:
     """The header and the memory-mapped table of a file that is whole."""
     with pa.memory_map(str(path)) as source:
         reader = pa.ipc.open_stream(source)

@@ -7,7 +7,11 @@ import inspect
 import json
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+    from transformers import PreTrainedTokenizerBase
 
 # What transformers keeps beside the vocabulary, and reads when it encodes.
 _SETTINGS = (
@@ -25,7 +29,7 @@ _SETTINGS = (
 _NOT_OPTIONS = ("self", "vocab", "merges", "name_or_path")
 
 
-def fingerprint(tokenizer: Any) -> str:
+def fingerprint(tokenizer: PreTrainedTokenizerBase | Tokenizer) -> str:
     """A string that changes when the tokenizer's content does, and only then.
 
     It follows the vocabulary, merges, normalizer, added and special tokens, sides, maximum length
@@ -53,14 +57,14 @@ def fingerprint(tokenizer: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def is_tokenizer(value: Any) -> bool:
+def is_tokenizer(value: object) -> bool:
     kind = type(value)
     return hasattr(kind, "get_vocab") and (
         hasattr(kind, "to_str") or hasattr(kind, "save_vocabulary")
     )
 
 
-def _bare_content(backend: Any) -> dict[str, Any]:
+def _bare_content(backend: Tokenizer) -> dict[str, Any]:
     content = _pipeline(backend)
     # `to_str` leaves it out. So do we where it is off, which keeps the names of stored caches.
     if getattr(backend, "encode_special_tokens", False):
@@ -68,7 +72,7 @@ def _bare_content(backend: Any) -> dict[str, Any]:
     return content
 
 
-def _content(tokenizer: Any) -> dict[str, Any]:
+def _content(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
     content = {name: getattr(tokenizer, name, None) for name in _SETTINGS}
     roles = tokenizer.special_tokens_map.items()
     content["roles"] = {role: token for role, token in roles if isinstance(token, str)}
@@ -84,7 +88,7 @@ def _content(tokenizer: Any) -> dict[str, Any]:
     return content | {"pipeline": pipeline, "options": _options(tokenizer, type(tokenizer), {})}
 
 
-def _pipeline(backend: Any) -> dict[str, Any]:
+def _pipeline(backend: Tokenizer) -> dict[str, Any]:
     try:
         pipeline: dict[str, Any] = json.loads(backend.to_str())
     except Exception as error:  # tokenizers raises nothing narrower.
@@ -95,7 +99,7 @@ def _pipeline(backend: Any) -> dict[str, Any]:
     return pipeline
 
 
-def _python_content(tokenizer: Any) -> dict[str, Any]:
+def _python_content(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
     """Each class keeps its merges or its model in its own way, but all can write them out."""
     with tempfile.TemporaryDirectory() as directory:
         tokenizer.save_vocabulary(directory)
@@ -117,7 +121,7 @@ def _python_content(tokenizer: Any) -> dict[str, Any]:
     }
 
 
-def _python_options(tokenizer: Any) -> dict[str, Any]:
+def _python_options(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
     """With no pipeline to show their effect, those of base classes count too."""
     options: dict[str, Any] = {}
     kind: Any
@@ -132,7 +136,9 @@ def _python_options(tokenizer: Any) -> dict[str, Any]:
     return options
 
 
-def _options(tokenizer: Any, kind: Any, given: dict[str, Any]) -> dict[str, Any]:
+def _options(
+    tokenizer: PreTrainedTokenizerBase, kind: Any, given: dict[str, Any]
+) -> dict[str, Any]:
     """The present values of the options that the constructor of `kind` names."""
     options = {}
     for name in inspect.signature(kind.__init__).parameters:
@@ -145,5 +151,5 @@ def _options(tokenizer: Any, kind: Any, given: dict[str, Any]) -> dict[str, Any]
     return options
 
 
-def _unordered(value: Any) -> Any:
+def _unordered(value: object) -> Any:
     return sorted(map(str, value)) if isinstance(value, set | frozenset) else type(value).__name__

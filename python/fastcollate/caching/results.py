@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
@@ -15,7 +15,11 @@ from fastcollate.caching.rows import CachedRows
 from fastcollate.caching.tabulating import tabulate
 from fastcollate.sources.arrow import fetches_in_its_own_way, is_dataset
 
+if TYPE_CHECKING:
+    from datasets import Dataset
+
 _ROWS_AT_ONCE = 10_000
+_BYTES_AT_ONCE = 16 << 20
 
 
 def store(path: Path, result: Any) -> None:
@@ -27,8 +31,9 @@ def store(path: Path, result: Any) -> None:
         )
     if is_dataset(result):
         header = {"kind": "dataset", "format": _format_of(result)}
-        parts = result.with_format("arrow").iter(_ROWS_AT_ONCE)
-        files.write(path, header, result.data.schema, (part.combine_chunks() for part in parts))
+        tables = result.with_format("arrow").iter(_ROWS_AT_ONCE)
+        parts = (part for table in tables for part in _joined(table))
+        files.write(path, header, result.data.schema, parts)
     elif isinstance(result, CachedRows):
         store(path, iter(result))
     elif hasattr(result, "__arrow_c_stream__"):
@@ -50,7 +55,18 @@ def store(path: Path, result: Any) -> None:
         files.write(path, {"kind": "rows", "form": form}, batch.schema, [batch])
 
 
-def _format_of(dataset: Any) -> dict[str, Any]:
+def _joined(table: pa.Table) -> Iterator[pa.Table]:
+    """A shuffled dataset has a chunk for each row. Joining them copies, so it is done in parts."""
+    if len(table) <= 1:
+        yield table
+    elif table.nbytes <= _BYTES_AT_ONCE:
+        yield table.combine_chunks()
+    else:
+        yield from _joined(table.slice(0, len(table) // 2))
+        yield from _joined(table.slice(len(table) // 2))
+
+
+def _format_of(dataset: Dataset) -> dict[str, Any]:
     if fetches_in_its_own_way(dataset):
         raise ValueError(
             f"build() returned a {type(dataset).__name__}, whose way of fetching rows is code and "

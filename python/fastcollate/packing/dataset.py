@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, TypeVar, cast
 
+from fastcollate.errors import RowError
 from fastcollate.options import bounded
 from fastcollate.packing.settings import STRATEGIES, Settings
 
@@ -67,7 +68,7 @@ def pack_dataset(
     return cast(DatasetT, _pack(dataset, settings, options))
 
 
-def _pack(dataset: Any, settings: Settings, options: dict[str, Any]) -> Any:
+def _pack(dataset: object, settings: Settings, options: dict[str, Any]) -> object:
     import datasets
 
     from fastcollate.packing.stored import pack_stored
@@ -89,6 +90,7 @@ def _pack(dataset: Any, settings: Settings, options: dict[str, Any]) -> Any:
     for split, rows in dataset.items():
         try:
             packed[split] = _pack(rows, settings, {**options, "cache_file_name": files.get(split)})
-        except ValueError as error:
-            raise ValueError(f"split {str(split)!r}, {error}") from error
+        except RowError as error:
+            problem = f"{error._problem} (in the split {str(split)!r})"
+            raise RowError(problem, error.row, error.column) from None
     return packed

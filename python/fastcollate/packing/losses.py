@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
-import warnings
 from dataclasses import astuple, dataclass
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from fastcollate.errors import warn
 from fastcollate.packing.rows import Rows
 from fastcollate.packing.settings import Settings
 
@@ -45,13 +44,13 @@ class Losses:
     def warn(self, settings: Settings, *, so_far: bool = False) -> None:
         among = f"of {self.rows:,} rows" + (" so far" if so_far else "")
         if self.cut_rows:
-            _warn_the_caller(
+            warn(
                 f"pack_dataset cut {self.cut_rows:,} {among} to seq_length={settings.seq_length}, "
                 f"which lost {self.cut_tokens:,} tokens and left {self.unlabelled_rows:,} of them "
                 'with no label; raise seq_length, or keep every token with strategy="bfd_split"'
             )
         if self.empty_rows:
-            _warn_the_caller(
+            warn(
                 f"pack_dataset dropped {self.empty_rows:,} {among} that have no tokens, and with "
                 "them their other columns; filter such rows out first"
             )
@@ -77,11 +76,3 @@ def _count_unlabelled(rows: Rows, cut: NDArray[np.int64], kept: int) -> int:
             trained &= values.to_numpy(zero_copy_only=False) != _NOT_TRAINED[name]
         count += int(np.count_nonzero(~trained.reshape(-1, kept).any(axis=1)))
     return count
-
-
-def _warn_the_caller(message: str) -> None:
-    """Points at the first frame that is not ours, or that of `datasets` iterating a stream."""
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith(("fastcollate.", "datasets.")):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)

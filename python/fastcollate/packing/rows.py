@@ -9,6 +9,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fastcollate import _native
+from fastcollate.errors import RowError
+from fastcollate.sources.arrow import is_list
 
 _TOKEN_COLUMNS = frozenset({
     "labels", "attention_mask", "token_type_ids", "special_tokens_mask", "position_ids",
@@ -21,7 +23,6 @@ class Rows:
 
     Args:
         order: The table's row for each of ours, if they are a selection or a shuffle.
-        first_row: The number that errors give to our first row.
         per_token: The per-token columns, if earlier rows of the same stream settled them.
     """
 
@@ -29,24 +30,22 @@ class Rows:
         self,
         table: pa.Table,
         order: NDArray[np.int64] | None = None,
-        first_row: int = 0,
         per_token: Collection[str] | None = None,
     ) -> None:
         self.table = table
         self._order = order
-        self._first_row = first_row
         # One at a time: a table whose columns are chunked differently would be cut into shreds.
         self._columns = {
             name: _native.ArrowColumn(table.select([name])) for name in table.column_names
         }
-        lists = [field.name for field in table.schema if _is_list(field.type)]
+        lists = [field.name for field in table.schema if is_list(field.type)]
         self.ids = _ids_column(table.schema, lists)
         lengths = self._columns[self.ids].lengths()
         # Those of the rows that `order` leaves out too. A null row's -1 counts for none.
         self.table_tokens = int(lengths.sum()) + table[self.ids].null_count
         self.lengths = self._in_order(lengths)
         if (nulls := np.flatnonzero(self.lengths < 0)).size:
-            raise self._error(nulls[0], self.ids, "found None for the tokens; filter such rows out")
+            raise RowError("found None for the tokens; filter such rows out", nulls[0], self.ids)
         # In a window where a settled column is all None, it has no list type.
         candidates = [name for name in table.column_names if name in (*lists, *(per_token or ()))]
         self.per_token = [
@@ -68,11 +67,18 @@ class Rows:
         if name == self.ids and values.null_count:
             token = values.is_null().index(True).as_py()
             row = rows[np.searchsorted(np.cumsum(lengths), token, side="right")]
-            raise self._error(row, name, "found None among the tokens; filter such rows out")
+            raise RowError("found None among the tokens; filter such rows out", row, name)
         return values
 
     def _is_per_token(self, name: str, settled: Collection[str] | None) -> bool:
         if settled is not None and name not in settled:
+            if name in _TOKEN_COLUMNS:
+                raise RowError(
+                    "a list, but the stream's first rows had None or single values there, and were "
+                    "packed as such; give every row a value for each token, or remove the column",
+                    int(np.argmax(self._in_order(self._columns[name].lengths()) >= 0)),
+                    name,
+                )
             return False
         lengths = self._in_order(self._columns[name].lengths())
         differing = np.flatnonzero(lengths != self.lengths)
@@ -86,20 +92,13 @@ class Rows:
         row = differing[0]
         found = "None" if lengths[row] < 0 else f"{lengths[row]} values"
         problem = f"{found} for {self.lengths[row]} {self.ids}; align them, or remove the column"
-        raise self._error(row, name, problem)
+        raise RowError(problem, row, name)
 
     def _in_order(self, lengths: NDArray[np.int64]) -> NDArray[np.int64]:
         return lengths if self._order is None else lengths[self._order]
 
     def _in_table(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
         return rows if self._order is None else self._order[rows]
-
-    def _error(self, row: int, name: str, problem: str) -> ValueError:
-        return ValueError(f"row {self._first_row + row}, column {name!r}: {problem}")
-
-
-def _is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
 def _ids_column(schema: pa.Schema, lists: list[str]) -> str:
@@ -108,8 +107,8 @@ def _ids_column(schema: pa.Schema, lists: list[str]) -> str:
         raise ValueError(f"none of the columns {schema.names} holds lists; tokenize the rows first")
     name = "input_ids" if "input_ids" in schema.names else lists[0]
     kind = schema.field(name).type
-    if name not in lists or (name == "input_ids" and _is_list(kind.value_type)):
-        raise ValueError(f"column {name!r}: found {kind}; give each row one flat list of tokens")
+    if name not in lists or (name == "input_ids" and is_list(kind.value_type)):
+        raise RowError(f"found {kind}; give each row one flat list of tokens", None, name)
     if name != "input_ids" and pa.types.is_struct(kind.value_type):
         raise ValueError(
             f"there is no 'input_ids', and {name!r} is {kind}; tokenize the rows first"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 import warnings
 from collections.abc import Mapping
 
@@ -11,18 +10,18 @@ import pyarrow as pa
 from datasets import IterableDataset
 from datasets.features.features import cast_to_python_objects
 
+from fastcollate.errors import RowError
 from fastcollate.packing.losses import Losses
 from fastcollate.packing.packs import Packs
 from fastcollate.packing.rows import Rows
 from fastcollate.packing.settings import Settings
+from fastcollate.sources.windows import counting_rows_from, window_size
 
-WINDOW_ROWS = 10_000
 
-
-def pack_stream(dataset: IterableDataset, settings: Settings, window: object) -> IterableDataset:
-    window = WINDOW_ROWS if window is None else window
-    if not isinstance(window, numbers.Integral) or int(window) < 1:
-        raise ValueError(f"batch_size is {window!r}; give the number of rows to plan together")
+def pack_stream(
+    dataset: IterableDataset, settings: Settings, window: int | None
+) -> IterableDataset:
+    window = window_size("batch_size", window)
     if int(datasets.__version__.partition(".")[0]) < 5:
         warnings.warn(
             f"with datasets {datasets.__version__}, a packed stream that is resumed from its "
@@ -35,7 +34,7 @@ def pack_stream(dataset: IterableDataset, settings: Settings, window: object) ->
     packed = dataset.with_format("arrow" if typed else None).map(
         packer.pack_table if typed else packer.pack_lists,
         batched=True,
-        batch_size=int(window),
+        batch_size=window,
         with_indices=True,
     )
     return packed.with_format(dataset._formatting and dataset._formatting.format_type)
@@ -54,21 +53,24 @@ class _WindowPacker:
             try:
                 columns[name] = pa.array(cast_to_python_objects(values, only_1d_for_numpy=True))
             except (ValueError, TypeError, OverflowError) as error:
-                raise ValueError(
-                    f"rows {row_numbers[0]} to {row_numbers[-1]}, column {name!r}: {error}; "
-                    "give its values one Arrow type, or remove the column"
+                raise RowError(
+                    f"{error}, in rows {row_numbers[0]} to {row_numbers[-1]}; give its values one "
+                    "Arrow type, or remove the column",
+                    None,
+                    name,
                 ) from error
         return self.pack_table(pa.table(columns), row_numbers).to_pydict()
 
     def pack_table(self, window: pa.Table, row_numbers: list[int]) -> pa.Table:
-        # A window often comes as one chunk for each row.
-        rows = Rows(window.combine_chunks(), first_row=row_numbers[0], per_token=self._per_token)
-        self._per_token = rows.per_token
-        packs = Packs(rows, self._settings)
         if row_numbers[0] == 0:
             self._losses = self._reported = Losses()
-        self._report(Losses.of(rows, self._settings))
-        return pa.Table.from_batches(packs.batches(), packs.schema)
+        with counting_rows_from(row_numbers[0]):
+            # A window often comes as one chunk for each row.
+            rows = Rows(window.combine_chunks(), per_token=self._per_token)
+            self._per_token = rows.per_token
+            packs = Packs(rows, self._settings)
+            self._report(Losses.of(rows, self._settings))
+            return pa.Table.from_batches(packs.batches(), packs.schema)
 
     def _report(self, window: Losses) -> None:
         """Warns whenever a count has doubled: a stream may have a million windows."""
