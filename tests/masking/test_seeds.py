@@ -3,7 +3,9 @@
 import json
 import multiprocessing
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import heap
 
 import numpy as np
 import pytest
@@ -289,3 +291,31 @@ def test_a_thread_draws_from_torch_in_and_after_inference_mode():
     torch.manual_seed(3)
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(two_draws).result() == expected
+
+
+def send_mask(collator, connection):
+    connection.send(mask(collator))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux keeps shared memory in /dev/shm")
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_without_dev_shm_processes_still_share_the_count_of_starts(method, monkeypatch, tmp_path):
+    def masks(collator):
+        context, found = multiprocessing.get_context(method), []
+        for _ in range(2):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=send_mask, args=(collator, theirs))
+            process.start()
+            theirs.close()
+            found.append(ours.recv())
+            process.join()
+        return found
+
+    expected = mask(masker(seed=0))
+    monkeypatch.setattr(heap.Arena, "_dir_candidates", [str(tmp_path / "missing")])
+    monkeypatch.setattr(heap.BufferWrapper, "_heap", heap.Heap())
+    collator = masker(seed=0)
+    assert mask(collator) == expected
+    first, second = masks(collator)
+    assert first != second

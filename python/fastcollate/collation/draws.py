@@ -1,15 +1,16 @@
-"""What names a batch's random numbers, where they need no count of earlier batches."""
+"""Seeds a batch's random numbers without counting earlier batches."""
 
 from __future__ import annotations
 
 import hashlib
 import threading
-from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+from fastcollate.protocols import CollateFn, Rows
 
 # The generator's key, and the batch's number, or `None` to let each row's tokens decide.
 Draws = tuple[int, int, int | None]
@@ -19,9 +20,9 @@ _scratch = threading.local()
 
 @dataclass
 class BatchSeed:
-    """The batch's place in the run of a `Loader` or a trainer, which then names its numbers.
+    """The batch's place in the run of a `Loader` or a trainer, which seeds its random numbers.
 
-    They so depend on nothing that was collated before, and a resumed run needs no count of it.
+    They don't depend on earlier batches, so a resumed run need not count those.
     """
 
     seed: int
@@ -37,8 +38,8 @@ class BatchSeed:
         own = () if seed is None else (seed,)
         return (*key_of(*own, self.seed, self.epoch, self.batch), self.draws - 1)
 
-    def collate(self, collator: Callable[[Any], Any], rows: Any) -> Any:
-        """Calls `collator`. Any of ours that it reaches draws from this turn."""
+    def collate(self, collator: CollateFn, rows: Rows) -> Any:
+        """Calls `collator`. Any of ours that it reaches draws from this seed."""
         token = current_batch_seed.set(self)
         try:
             return collator(rows)

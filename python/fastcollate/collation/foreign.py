@@ -61,9 +61,8 @@ def needs_of(collator: CollateFn) -> Needs:
 def own_pad_values(collator: CollateFn) -> list[str]:
     """The columns that the user gave a pad value, which may be longer than the ids."""
     chosen = getattr(inspect.unwrap(collator), "pad_values", None)
-    return (
-        [name for name in chosen if chosen[name] is not None] if isinstance(chosen, Mapping) else []
-    )
+    pairs = chosen.items() if isinstance(chosen, Mapping) else ()
+    return [name for name, value in pairs if value is not None]
 
 
 def joining_advice(collator: CollateFn) -> str | None:

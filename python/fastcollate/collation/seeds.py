@@ -7,7 +7,6 @@ each epoch, so the count of a slot's starts lives in memory that all copies shar
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 import math
 import multiprocessing
@@ -15,13 +14,14 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from multiprocessing.context import get_spawning_popen
-from multiprocessing.sharedctypes import RawArray
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fastcollate import _native
 from fastcollate.collation.draws import Draws, current_batch_seed, global_draw, key_of
+from fastcollate.collation.shared_memory import shared_bytes
 from fastcollate.collation.slots import ELSEWHERE, HOME, SLOTS, child_name, worker_slot
 from fastcollate.options import bounded, integer
 from fastcollate.ranks import joined
@@ -48,9 +48,9 @@ class _Position:
     key: tuple[int, int]
     epoch_key: tuple[int, int]
     # One element: the number of the next batch.
-    counter: Any
+    counter: NDArray[np.uint64]
     # Where another process shows its count to `state_dict`.
-    published: Any
+    published: NDArray[np.uint64] | None
 
 
 class MaskStream:
@@ -62,7 +62,7 @@ class MaskStream:
 
     def _attach(self, memory: Any, home: int, rank: int | None) -> None:
         if memory is None and self._seed is not None:
-            memory = RawArray(ctypes.c_uint64, math.prod(_SHAPE))
+            memory = shared_bytes(8 * math.prod(_SHAPE))
         self._memory, self._home, self._inherited_rank = memory, home, rank
         self._pages = (
             np.zeros(_SHAPE, np.uint64)
@@ -102,8 +102,8 @@ class MaskStream:
     def spend(self, framework: str, per_example: bool, kernel: Callable[[Draws], None]) -> None:
         if self._seed is None and per_example:
             raise ValueError("per_example=True needs a seed")
-        if turn := current_batch_seed.get():
-            kernel(turn.draw(self._seed, per_example))
+        if batch_seed := current_batch_seed.get():
+            kernel(batch_seed.draw(self._seed, per_example))
             return
         if self._seed is None:
             kernel((global_draw(framework), 0, 0))
@@ -154,7 +154,8 @@ class MaskStream:
             self._reset(epoch, [])
 
     def _reset(self, epoch: int, streams: list[list[int]]) -> None:
-        # A process that is no rank yet speaks for all that it may become or start.
+        # Until a process has a rank, it resets every page: it may later become any rank, or fork
+        # ranks that share its memory.
         rank = self._rank()
         pages = self._pages if rank is None else self._pages[rank % _PAGES :][:1]
         pages[:, :SLOTS] = 0
