@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TypeVar, cast
 
 from fastcollate.sources.arrow import ArrowSource, arrow_source, in_place
 from fastcollate.sources.arrow_rows import ArrowRows
 
 __all__ = ["ArrowRows", "ArrowSource", "arrow_source", "in_place", "zero_copy"]
 
+DatasetT = TypeVar("DatasetT")
 
-def zero_copy(dataset: Any) -> Any:
+
+def zero_copy(dataset: DatasetT) -> DatasetT:
     """The same `datasets.Dataset`, whose batches our collators read from Arrow in place.
 
     Any other collator gets ordinary rows from it. Call it last: `map`, `shuffle` and `select`
@@ -24,4 +26,4 @@ def zero_copy(dataset: Any) -> Any:
     """
     from fastcollate.sources.zero_copy import convert
 
-    return convert(dataset)
+    return cast(DatasetT, convert(dataset))

@@ -1,5 +1,6 @@
 """Which rows share a batch, and how the batches are dealt to ranks."""
 
+import functools
 import math
 from types import SimpleNamespace
 
@@ -109,8 +110,11 @@ def test_every_choice_counts():
 def test_padding_that_a_wrapper_hides_is_caught():
     hidden = fc.DataCollatorWithPadding(TOKENIZER, pad_to_multiple_of=8, return_tensors="np")
     loader = Loader(rows_of([2] * 4), lambda rows: hidden(rows), max_tokens=8)
-    with pytest.raises(ValueError, match=r"shape \(4, 8\), more than max_tokens=8"):
+    with pytest.raises(ValueError, match=r"shape \(4, 8\), more than max_tokens=8.*wraps"):
         list(loader)
+    wrapper = functools.wraps(hidden)(lambda rows: hidden(rows))
+    loader = Loader(rows_of([2] * 4), wrapper, max_tokens=8)
+    assert [batch.input_ids.shape for batch in loader] == [(1, 8)] * 4
 
 
 @pytest.mark.parametrize(("count", "sigma", "budget"), [(5000, 1.0, 8192), (20_000, 0.5, 32_768)])
@@ -152,7 +156,7 @@ def test_with_pack_batch_size_counts_packs():
     [PADDER, fc.default_data_collator, fc.DefaultDataCollator("np"), lambda rows: PADDER(rows)],
 )
 def test_pack_refuses_a_collator_that_keeps_rows_apart(collator):
-    with pytest.raises(ValueError, match="use DataCollatorWithFlattening"):
+    with pytest.raises(ValueError, match=r"them apart.*pass max_tokens"):
         list(Loader(rows_of([2, 2]), collator, pack=8))
 
 

@@ -39,7 +39,8 @@ def _sequences(batch: Mapping[str, Column], needs: Needs) -> Iterator[tuple[str,
     for name, column in batch.items():
         shape = getattr(column, "shape", None)
         if shape is None:
-            if isinstance(column, Mapping) and hasattr(ids := column.get(needs.ids), "shape"):
+            if isinstance(column, Mapping) and hasattr(column.get(needs.ids), "shape"):
+                ids = column[needs.ids]
                 yield f"{name}.{needs.ids}", ids, math.prod(ids.shape)
         elif name == needs.ids:
             # Further axes are the features of a frame, unless the mask has them too.
@@ -67,8 +68,7 @@ def _check_packs(ids: Column, needs: Needs, pack: int, packs: int) -> None:
     if needs.layout != "packed" and len(shape) > 1 and shape[0] > packs:
         raise ValueError(
             f"pack joins rows, but the collator kept them apart, in {needs.ids} of shape {shape}; "
-            "pass max_tokens instead, or have it call a collator that joins rows, and "
-            f"{_UNWRAP}"
+            f"pass max_tokens instead. Or use a collator that joins them, and {_UNWRAP}"
         )
     tokens, most = math.prod(shape[:2]), pack * packs
     if tokens > most and capacity is not None and len(shape) == 2:

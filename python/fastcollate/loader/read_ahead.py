@@ -42,7 +42,7 @@ class ReadAhead:
             yield self._kept[number - self._first]
 
     def forget(self, step: int, start: int) -> None:
-        """Drops what lies before `step`, unless an open pass or one from `start` is close behind."""
+        """Drops steps before `step`, unless an open pass or one from `start` is close behind."""
         wanted = (start, *(position.step for position in self._passes if position.is_open))
         first = min((number for number in wanted if number >= step - KEPT_STEPS), default=step)
         while self._first < first:

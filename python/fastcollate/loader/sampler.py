@@ -27,10 +27,13 @@ class BatchSampler(Sampler):
         super().__init__(collator)
         self._source, self._count, self._ids = source, len(source), ruler.needs.ids
         self._settings, self._rank = ruler.settings, rank
-        self._old_sizes, self._sizes = sizes = ruler.sizes(source) or (None, None)
-        # A plan by the ids alone is kept wherever it holds the other columns too.
-        if sizes[0] is sizes[1] or is_always_within_budget(*sizes, self._settings):
-            self._sizes, self._old_sizes = self._old_sizes, None
+        sizes = ruler.sizes(source)
+        self._sizes = None if sizes is None else sizes.of_ids
+        # The sizes that the first release planned by, if its batches would exceed the budget.
+        self._old_sizes = None
+        has_more = sizes is not None and sizes.widest is not sizes.of_ids
+        if sizes and has_more and not is_always_within_budget(*sizes, self._settings):
+            self._old_sizes, self._sizes = sizes
         self._planned: tuple[tuple[int, bool], Groups] | None = None
         self._steps = self._steps_of(Position(0))
 

@@ -46,10 +46,9 @@ class Ruler:
         needs, advice = needs_of(collator), joining_advice(collator)
         if settings.pack is not None and needs.layout in ("padded", "stacked"):
             name = getattr(collator, "__name__", type(collator).__name__)
+            instead = f"{advice}, or" if advice else "it has no packed layout, so"
             raise ValueError(
-                f"pack joins rows, but {name} would keep them apart; "
-                f"{f'{advice}, or ' if advice else 'it has no packed layout, so '}pass max_tokens "
-                "instead"
+                f"pack joins rows, but {name} would keep them apart; {instead} pass max_tokens"
             )
         return cls(needs, settings, ("decoder_input_ids", *own_pad_values(collator)), advice)
 
@@ -72,13 +71,7 @@ class Ruler:
         targets = [TokenColumn((name,)) for name in needs.targets if first.get(name) is not None]
         # Rows of groups need no plain ids.
         main = [*([] if groups and needs.ids not in first else [ids]), *targets]
-        alone = [
-            column
-            for name in dict.fromkeys(self.padded_alone)
-            if depth(first.get(name)) and needs.layout == "padded" and not needs.has_choices
-            if name not in {other.name for other in main + groups}
-            for column in [TokenColumn((name,))]
-        ]
+        alone = self._alone(first, main + groups)
         columns, widths = main + groups + alone, []
         measured = source.lengths(columns)
         for column, (longest, sequences) in zip(columns, measured, strict=True):
@@ -94,6 +87,13 @@ class Ruler:
         of_ids = reduce(np.maximum, widths[: len(main) or None])
         return Sizes(of_ids, reduce(np.maximum, widths[len(main) :], of_ids))
 
+    def _alone(self, row: Mapping[str, Cell], others: list[TokenColumn]) -> list[TokenColumn]:
+        if self.needs.layout != "padded" or self.needs.has_choices:
+            return []
+        columns = (TokenColumn((name,)) for name in dict.fromkeys(self.padded_alone))
+        known = {other.name for other in others}
+        return [one for one in columns if one.name not in known and depth(row.get(one.name))]
+
     def _padded(self, lengths: Numbers, column: TokenColumn) -> Numbers:
         """The width of a batch whose longest row has each of these lengths."""
         pads, fixed, buckets, multiple = self.needs.width
@@ -102,8 +102,8 @@ class Ruler:
         if not pads:
             return lengths
         if buckets is None:
-            return rounded_up(np.maximum(lengths, fixed or 0), multiple)
-        widths = rounded_up(np.sort(np.array(buckets, np.int64)), multiple)
+            return _rounded_up(np.maximum(lengths, fixed or 0), multiple)
+        widths = _rounded_up(np.sort(np.array(buckets, np.int64)), multiple)
         if not self.needs.shortens:
             most = int(widths[-1])
             _check_fit(lengths, most, column, "tokens", f"the largest of pad_to_buckets, {most}")
@@ -116,16 +116,16 @@ class Ruler:
         numbers = np.unique(np.linspace(0, len(source) - 1, _SEARCHED_FOR_PACKS, dtype=np.int64))
         for number, row in zip(numbers, source.take(numbers), strict=True):
             if column := _marks_documents(fields_of(row, self.needs.fields) or {}):
+                instead = f"{self.advice}, or " if self.advice else ""
                 raise RowError(
                     "the row is a pack, and the collator would give each of its documents a line, "
-                    "which max_tokens can't plan; "
-                    f"{f'{self.advice}, or ' if self.advice else ''}pass batch_size alone",
+                    f"which max_tokens can't plan; {instead}pass batch_size alone",
                     number,
                     column,
                 )
 
 
-def rounded_up(widths: Numbers, multiple: int) -> Numbers:
+def _rounded_up(widths: Numbers, multiple: int) -> Numbers:
     return -(-widths // multiple) * multiple
 
 
@@ -143,7 +143,7 @@ def _marks_documents(row: Mapping[str, Cell]) -> str | None:
     mask = np.asarray(1 if row.get("attention_mask") is None else row["attention_mask"]).squeeze()
     if mask.ndim > 1 or mask.max(initial=0) > 1:
         return None
-    if np.size(row.get("seq_lengths")) > 1:
+    if np.size(row.get("seq_lengths", ())) > 1:
         return "seq_lengths"
     positions = np.asarray(row.get("position_ids")).squeeze()
     if positions.ndim != 1:

@@ -31,7 +31,7 @@ class _Unread:
 _UNREAD = _Unread()
 
 
-class ArrowRows(list[Any]):
+class ArrowRows(list[Row]):
     """A list of rows that holds only their numbers until it is first used.
 
     It has to be a real list, since transformers and torch check for one. Once its rows exist they
@@ -68,7 +68,7 @@ class ArrowRows(list[Any]):
 
         return pa.array(list(self), type)
 
-    def __radd__(self, other: list[Any]) -> list[Any]:
+    def __radd__(self, other: list[Row]) -> list[Row]:
         return other + list(self)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:

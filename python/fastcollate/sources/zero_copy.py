@@ -6,13 +6,14 @@ from typing import Any
 
 import datasets
 
+from fastcollate.protocols import Row
 from fastcollate.sources.arrow import ArrowSource, arrow_source, attributes, plain
 
 
 class ZeroCopyDataset(datasets.Dataset):  # type: ignore[misc]
     """A dataset whose batched fetch gives row numbers to our collators, and rows to others."""
 
-    def __getitems__(self, keys: list[int]) -> list[Any]:
+    def __getitems__(self, keys: list[int]) -> list[Row]:
         source = self._source()
         return list(super().__getitems__(keys)) if source is None else source.take(keys)
 
@@ -27,7 +28,7 @@ class ZeroCopyDataset(datasets.Dataset):  # type: ignore[misc]
         return attributes(self)
 
 
-def convert(dataset: Any) -> Any:
+def convert(dataset: object) -> object:
     if isinstance(dataset, datasets.DatasetDict):
         return datasets.DatasetDict({name: convert(split) for name, split in dataset.items()})
     if type(dataset) not in (datasets.Dataset, ZeroCopyDataset):
