@@ -3,6 +3,7 @@
 import dataclasses
 import pickle
 import tempfile
+import weakref
 from collections import namedtuple
 from types import SimpleNamespace
 
@@ -287,7 +288,7 @@ def test_inherited_slots_are_stored(tmp_path):
 
 @pytest.mark.parametrize("is_shuffled", [False, True])
 def test_a_dataset_is_copied_a_few_bytes_at_a_time(is_shuffled, tmp_path, monkeypatch):
-    monkeypatch.setattr("fastcollate.caching.results._BYTES_AT_ONCE", 50_000)
+    monkeypatch.setattr("fastcollate.caching.results.BYTES_AT_ONCE", 50_000)
     rows = [{"x": [n] * (20_000 if n == 7 else 1000)} for n in range(40)]
     order = list(range(40))[:: -1 if is_shuffled else 1]
     dataset = datasets.Dataset(pa.concat_tables(pa.Table.from_pylist([row]) for row in rows))
@@ -304,3 +305,71 @@ def test_a_field_that_some_rows_lack_may_be_none_there(tmp_path):
     assert (caught.value.row, caught.value.column) == (1, "b")
     rows = [{"a": 1, "b": None}, {"a": 1, "b": 2}]
     assert list(through(rows, tmp_path)) == rows
+
+
+def in_parts(rows, directory, most_bytes=1):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fastcollate.caching.tabulating.BYTES_AT_ONCE", most_bytes)
+        return through(rows, directory)
+
+
+def assert_windows_change_nothing(rows, most_bytes=1):
+    with tempfile.TemporaryDirectory() as whole, tempfile.TemporaryDirectory() as parts:
+        expected, stored = through(rows, whole), in_parts(rows, parts, most_bytes)
+        assert stored.table.schema == expected.table.schema
+        np.testing.assert_equal(list(stored), list(expected))
+        np.testing.assert_equal(stored[::-1], list(expected)[::-1])
+        return stored.table.column(0).num_chunks
+
+
+@given(columns, st.integers(1, 300))
+def test_rows_that_are_written_in_windows_get_the_types_of_the_whole(cells, most_bytes):
+    assert_windows_change_nothing([{"cell": cell} for cell in cells], most_bytes)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [None, True, 1, 300, 2**40, 0.5],
+        [(), (1,), [300], None],
+        [{"a": 1}, {"a": 300}, {"b": None}, {}],
+        [np.ones((2, 2), "float32"), np.ones((1, 3), "float32"), None],
+        [np.ones((2, 2), "float16"), np.full((1, 3), 300, "int32"), []],
+        [np.ones((2, 2), bool), []],
+    ],
+)
+def test_a_later_window_may_widen_a_type(cells):
+    for order in (cells, cells[::-1]):
+        assert assert_windows_change_nothing([{"cell": cell} for cell in order]) > 1
+
+
+@pytest.mark.parametrize(
+    ("cells", "row"), [([1, None, "a"], 2), ([1, 2**53 + 1, 0.5], 1), ([[1], [], [[1]]], 2)]
+)
+def test_a_clash_between_windows_names_its_row(cells, row, tmp_path):
+    with pytest.raises(RowError) as caught:
+        in_parts([{"x": cell} for cell in cells], tmp_path)
+    assert (caught.value.row, caught.value.column) == (row, "x")
+    assert [path.suffix for path in tmp_path.iterdir() if path.suffix != ".lock"] == []
+
+
+def test_generated_rows_are_let_go_of_as_they_are_written(tmp_path):
+    class Text(str):
+        pass
+
+    alive, held = weakref.WeakValueDictionary(), []
+
+    def rows():
+        for n in range(200):
+            held.append(len(alive))
+            yield {"text": alive.setdefault(n, Text(n)), "frames": np.full((80, 3000), n, "uint8")}
+
+    stored = through(rows(), tmp_path)
+    assert max(held) < 10
+    assert [(row.text, row.frames[-1, -1]) for row in stored.__getitems__([-1, 0, 77])] == [
+        ("199", 199),
+        ("0", 0),
+        ("77", 77),
+    ]
+    with pytest.raises(IndexError, match="row 200 of 200"):
+        stored.__getitems__([0, 200])

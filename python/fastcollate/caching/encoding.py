@@ -38,6 +38,16 @@ _KINDS: dict[str, Any] = {
     "a dict": Mapping,
     "a list": (list, tuple, np.ndarray),
 }
+_SCALAR_EXAMPLES = {
+    pa.null(): None,
+    pa.bool_(): False,
+    pa.int8(): 0,
+    pa.int32(): 2**7,
+    pa.int64(): 2**31,
+    pa.float64(): 0.5,
+    pa.large_string(): "",
+    pa.large_binary(): b"",
+}
 
 
 def encode(values: list[Cell], locate: Locate, depth: int = 0) -> tuple[pa.Array, Form]:
@@ -64,6 +74,26 @@ def encode(values: list[Cell], locate: Locate, depth: int = 0) -> tuple[pa.Array
     is_tuple = all(issubclass(one, tuple) for one in types)
     lists = pa.LargeListArray.from_arrays(offsets, child, mask=_missing(values))
     return lists, ["tuple" if is_tuple else "list", form]
+
+
+def examples(form: Form, kind: pa.DataType) -> list[Cell]:
+    """A few small values that `encode` gives this form and this Arrow type."""
+    if form == "plain":
+        return [_SCALAR_EXAMPLES[kind]]
+    if form == "array":
+        return [np.empty(0, kind["values"].type.value_type.to_pandas_dtype())]
+    if form[0] == "record":
+        fields = {name: examples(inner, kind[name].type) for name, inner in form[1].items()}
+        return [
+            {name: cells[at % len(cells)] for name, cells in fields.items()}
+            for at in range(max(map(len, fields.values())))
+        ]
+    if form[0] == "dict":
+        key = examples(form[1], kind.value_type["key"].type)[0]
+        # The empty one keeps them from being records.
+        return [{}, *({key: item} for item in examples(form[2], kind.value_type["value"].type))]
+    items = examples(form[1], kind.value_type)
+    return [tuple(items) if form[0] == "tuple" else items]
 
 
 def _refusal(locate: Locate, at: int, problem: str) -> RowError:

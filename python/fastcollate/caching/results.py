@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,14 +14,12 @@ import pyarrow as pa
 
 from fastcollate.caching import files
 from fastcollate.caching.rows import CachedRows
-from fastcollate.caching.tabulating import tabulate
+from fastcollate.caching.tabulating import BYTES_AT_ONCE, tabulate
 from fastcollate.sources.arrow import fetches_in_its_own_way, is_dataset
+from fastcollate.sources.windows import WINDOW_ROWS
 
 if TYPE_CHECKING:
     from datasets import Dataset
-
-_ROWS_AT_ONCE = 10_000
-_BYTES_AT_ONCE = 16 << 20
 
 
 def store(path: Path, result: Any) -> None:
@@ -31,9 +31,8 @@ def store(path: Path, result: Any) -> None:
         )
     if is_dataset(result):
         header = {"kind": "dataset", "format": _format_of(result)}
-        tables = result.with_format("arrow").iter(_ROWS_AT_ONCE)
-        parts = (part for table in tables for part in _joined(table))
-        files.write(path, header, result.data.schema, parts)
+        tables = result.with_format("arrow").iter(WINDOW_ROWS)
+        files.write(path, header, result.data.schema, chain.from_iterable(map(_joined, tables)))
     elif isinstance(result, CachedRows):
         store(path, iter(result))
     elif hasattr(result, "__arrow_c_stream__"):
@@ -51,15 +50,17 @@ def store(path: Path, result: Any) -> None:
         rows = (
             result if isinstance(result, Iterable) else map(result.__getitem__, range(len(result)))
         )
-        batch, form = tabulate(rows)
-        files.write(path, {"kind": "rows", "form": form}, batch.schema, [batch])
+        # Beside the cache, since the system's temporary folder may be small, or in memory.
+        with tempfile.TemporaryFile(dir=path.parent) as scratch:
+            form, schema, parts = tabulate(rows, scratch)
+            files.write(path, {"kind": "rows", "form": form}, schema, parts)
 
 
 def _joined(table: pa.Table) -> Iterator[pa.Table]:
     """A shuffled dataset has a chunk for each row. Joining them copies, so it is done in parts."""
     if len(table) <= 1:
         yield table
-    elif table.nbytes <= _BYTES_AT_ONCE:
+    elif table.nbytes <= BYTES_AT_ONCE:
         yield table.combine_chunks()
     else:
         yield from _joined(table.slice(0, len(table) // 2))

@@ -39,6 +39,8 @@ class CachedRows(Sequence[Any]):
         self._path = path
         header, self.table = files.read(path)
         self._form = header["form"]
+        self._parts = self.table.to_batches()
+        self._starts = np.cumsum([0, *map(len, self._parts)])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._path,)
@@ -59,7 +61,18 @@ class CachedRows(Sequence[Any]):
     def __getitems__(self, numbers: Iterable[int]) -> list[Any]:
         """Several rows at once. torch's DataLoader looks for this name."""
         chosen: NDArray[np.int64] = np.fromiter(numbers, np.int64)
-        return self._decode(self.table.take(np.where(chosen < 0, chosen + len(self), chosen)))
+        if len(outside := chosen[(chosen < -len(self)) | (chosen >= len(self))]):
+            raise IndexError(f"row {outside[0]} of {len(self)}")
+        if len(chosen) == 0:
+            return []
+        chosen %= len(self)
+        if len(self._parts) == 1:
+            return self._decode(self.table.take(chosen))
+        # pyarrow's `take` would first join all the parts, which copies the whole file.
+        parts = np.searchsorted(self._starts, chosen, "right") - 1
+        places = zip(parts.tolist(), (chosen - self._starts[parts]).tolist(), strict=True)
+        rows = [self._parts[part].slice(row, 1) for part, row in places]
+        return self._decode(pa.Table.from_batches(rows).combine_chunks())
 
     def __iter__(self) -> Iterator[Any]:
         for start in range(0, len(self), _ROWS_AT_ONCE):

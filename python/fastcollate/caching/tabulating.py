@@ -1,34 +1,97 @@
-"""Rows and feature objects as a table."""
+"""Rows and feature objects as a table, made one window of rows at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import IO, NamedTuple
 
 import pyarrow as pa
 
-from fastcollate.caching import encoding
+from fastcollate.caching import decoding, encoding
 from fastcollate.errors import RowError
 from fastcollate.protocols import Cell, Row
-from fastcollate.sources.fields import fields_of, snapshot
+from fastcollate.sources.fields import DEEPEST, fields_of, snapshot
+from fastcollate.sources.windows import in_windows
+
+BYTES_AT_ONCE = 16 << 20
+# About what a number takes as a Python object. Those of arrays may become such objects too.
+_VALUE_BYTES = 32
 
 
-def tabulate(result: Iterable[Row]) -> tuple[pa.RecordBatch, encoding.Form]:
-    """A record batch with a column for each field, or the one column `row` for bare rows."""
-    if isinstance(result, Mapping):
-        rows = _transposed(_fields(result))
-    elif type(result) in (list, tuple):
-        rows = list(map(_fields, result))
-    else:
-        rows = [snapshot(_fields(row)) for row in result]
-    if any(isinstance(row, dict) for row in rows):
-        _check_fields(rows)
-    array, form = encoding.encode(rows, lambda at: (at, ""))
+def tabulate(
+    result: Iterable[Row], scratch: IO[bytes]
+) -> tuple[encoding.Form, pa.Schema, Iterator[pa.Table]]:
+    """Tables with a column for each field, or the one column `row` for bare rows.
+
+    Only the last row settles a column's type, so until then the windows wait in the file `scratch`.
+    """
+    encoder, windows, first = _WindowEncoder(scratch), [], 0
+    for rows in in_windows(_checked(_rows_of(result)), BYTES_AT_ONCE, _bytes_in):
+        windows.append(encoder.write(rows, first))
+        first += len(rows)
+    # An early window's arrays may widen the type once more, as they become lists.
+    while any(window.encoding != encoder.encoding for window in windows):
+        windows = list(map(encoder.widened, windows))
+    form, kind = encoder.encoding
+    batches = (_as_batch(encoder.read(window), form) for window in windows)
+    parts = in_windows(batches, BYTES_AT_ONCE, lambda batch: batch.nbytes)
+    schema = _as_batch(pa.array([], kind), form).schema
+    return form, schema, (pa.Table.from_batches(part).combine_chunks() for part in parts)
+
+
+class _Written(NamedTuple):
+    """A window in the scratch file."""
+
+    first_row: int
+    offset: int
+    encoding: tuple[encoding.Form, pa.DataType]
+
+
+class _WindowEncoder:
+    def __init__(self, scratch: IO[bytes]) -> None:
+        self._scratch = scratch
+        # The form and the type that hold all rows so far.
+        self.encoding: tuple[encoding.Form, pa.DataType] = "plain", pa.null()
+
+    def write(self, rows: list[Row], first: int) -> _Written:
+        # These stand for all other windows, so that a type only widens and a clash is refused.
+        others = encoding.examples(*self.encoding)
+        array, form = encoding.encode(
+            others + rows, lambda at: (first + max(at - len(others), 0), "")
+        )
+        self.encoding = form, array.type
+        offset = self._scratch.seek(0, os.SEEK_END)
+        batch = pa.record_batch([array[len(others) :]], ["row"])
+        with pa.ipc.new_stream(self._scratch, batch.schema) as writer:
+            writer.write(batch)
+        return _Written(first, offset, self.encoding)
+
+    def read(self, window: _Written) -> pa.Array:
+        self._scratch.seek(window.offset)
+        return pa.ipc.open_stream(self._scratch).read_next_batch().column(0)
+
+    def widened(self, window: _Written) -> _Written:
+        if window.encoding == self.encoding:
+            return window
+        return self.write(decoding.decode(self.read(window), window.encoding[0]), window.first_row)
+
+
+def _as_batch(array: pa.Array, form: encoding.Form) -> pa.RecordBatch:
     if form[0] == "record":
-        return pa.RecordBatch.from_struct_array(array), form
-    return pa.record_batch([array], ["row"]), form
+        return pa.RecordBatch.from_struct_array(array)
+    return pa.record_batch([array], ["row"])
 
 
-def _transposed(columns: Mapping[str, Cell]) -> list[Row]:
+def _rows_of(result: Iterable[Row]) -> Iterator[Row]:
+    if isinstance(result, Mapping):
+        return _transposed(_fields(result))
+    rows = map(_fields, result)
+    return rows if type(result) in (list, tuple) else map(snapshot, rows)
+
+
+def _transposed(columns: Mapping[str, Cell]) -> Iterator[Row]:
     for name, column in columns.items():
         if isinstance(column, str | bytes | Mapping) or not hasattr(column, "__len__"):
             raise ValueError(
@@ -38,24 +101,45 @@ def _transposed(columns: Mapping[str, Cell]) -> list[Row]:
     counts = {name: len(column) for name, column in columns.items()}
     if len(set(counts.values())) > 1:
         raise ValueError(f"build() returned columns that differ in their number of rows: {counts}")
-    return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+    return (dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True))
 
 
 def _fields(row: Row) -> Row:
     return row if (fields := fields_of(row)) is None else fields
 
 
-def _check_fields(rows: list[Row]) -> None:
-    if not isinstance(rows[0], dict):
-        raise RowError(f"a {type(rows[0]).__name__}, but later rows have fields", 0)
-    names = rows[0].keys()
+def _checked(rows: Iterable[Row]) -> Iterator[Row]:
+    """The rows, if all have the fields of the first."""
     for number, row in enumerate(rows):
-        if not isinstance(row, dict):
+        if number == 0:
+            kind, names = type(row), set(row) if isinstance(row, dict) else None
+        if names is None:
+            if isinstance(row, dict):
+                raise RowError(f"a {kind.__name__}, but later rows have fields", 0)
+        elif not isinstance(row, dict):
             raise RowError(f"a {type(row).__name__}, but row 0 has fields", number)
-        if row.keys() != names:
+        elif row.keys() != names:
             raise RowError(
                 "only one of this row and row 0 has it; give it to every row, as None where it "
                 "has no value",
                 number,
                 min(row.keys() ^ names, key=str),
             )
+        yield row
+
+
+def _bytes_in(value: Cell, depth: int = 0) -> int:
+    """About the memory that encoding it takes."""
+    if isinstance(value, str | bytes):
+        return _VALUE_BYTES + len(value)
+    if isinstance(value, list | tuple):
+        if value and isinstance(value[0], int | float):
+            return _VALUE_BYTES * (1 + len(value))
+    elif isinstance(value, Mapping):
+        value = value.values()
+    elif not (hasattr(value, "__array__") and (shape := getattr(value, "shape", ()))):
+        return _VALUE_BYTES
+    elif getattr(value, "dtype", None) != "O":
+        return _VALUE_BYTES * (1 + math.prod(shape))
+    inner = (_bytes_in(item, depth + 1) for item in value) if depth <= DEEPEST else ()
+    return _VALUE_BYTES + sum(inner)

@@ -50,8 +50,13 @@ def copy_of(row: Row) -> Row:
     """A shallow copy. A generator may fill one row again and again, and a collator may pop."""
     if type(row) is dict:
         return row.copy()
+    if isinstance(row, dict):
+        # `copy` goes through a subclass's `items` and `__setitem__`, which may change the values.
+        copied = copy.copy(row)
+        dict.update(copied, dict.items(row))
+        return copied
     has_fields = isinstance(row, MutableMapping | SimpleNamespace) or is_dataclass(row)
-    return copy.copy(row) if has_fields else row
+    return copy.copy(row) if has_fields or is_series(row) else row
 
 
 def snapshot(value: Cell, around: tuple[int, ...] = ()) -> Cell:
@@ -68,11 +73,12 @@ def snapshot(value: Cell, around: tuple[int, ...] = ()) -> Cell:
     around = (*around, id(value))
     if isinstance(value, dict):
         copied = copy.copy(value)
-        for name, item in dict.items(value):
-            copied[name] = snapshot(item, around)
+        dict.update(copied, [(name, snapshot(item, around)) for name, item in dict.items(value)])
         return copied
     if isinstance(value, Mapping):
-        return {name: snapshot(item, around) for name, item in value.items()}
+        return {name: snapshot(value[name], around) for name in value}
+    if is_series(value):
+        return value.map(lambda item: snapshot(item, around))
     if not isinstance(value, list | tuple | np.ndarray) or getattr(value, "ndim", 1) == 0:
         return value.copy() if isinstance(value, set | bytearray) else value
     is_flat = set(map(type, value)) <= {int, float, bool, str}

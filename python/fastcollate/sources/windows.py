@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import count, islice
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
 
 from fastcollate.errors import RowError, relocate
 from fastcollate.options import bounded
@@ -15,6 +15,8 @@ from fastcollate.sources.fields import copy_of
 from fastcollate.sources.kinds import is_iterable_dataset
 
 WINDOW_ROWS = 10_000
+
+ItemT = TypeVar("ItemT")
 
 
 def window_size(option: str, rows: int | None, default: int = WINDOW_ROWS) -> int:
@@ -29,6 +31,26 @@ def counting_rows_from(first: int) -> Iterator[None]:
     except RowError as error:
         relocate(error, first_row=first)
         raise
+
+
+def in_windows(
+    items: Iterable[ItemT], size: int, size_of: Callable[[ItemT], int] | None = None
+) -> Iterator[list[ItemT]]:
+    """Lists of `size` items, or of the fewest whose sizes reach that. It reads no item ahead."""
+    items = iter(items)
+    while True:
+        if size_of is None:
+            total = len(window := list(islice(items, size)))
+        else:
+            total, window = 0, []
+            for item in items:
+                window.append(item)
+                if (total := total + size_of(item)) >= size:
+                    break
+        if window:
+            yield window
+        if total < size:
+            return
 
 
 class Window(NamedTuple):
@@ -57,17 +79,14 @@ class RowStream:
         rows = iter(data)
         if start is None:
             next(islice(rows, number * self.size, number * self.size), None)
-        for at in count(number):
-            held = [copy_of(row) for row in islice(rows, self.size)]
-            if not held and at == 0 and self._had_rows:
-                raise self._used_up()
-            if held:
-                self._had_rows = True
-                window = Window(at, at * self.size, start, held)
-                start = copy.deepcopy(data.state_dict()) if self._has_state else None
-                yield window
-            if len(held) < self.size:
-                break
+        window = None
+        for at, held in enumerate(in_windows(map(copy_of, rows), self.size), number):
+            self._had_rows = True
+            window = Window(at, at * self.size, start, held)
+            start = copy.deepcopy(data.state_dict()) if self._has_state else None
+            yield window
+        if window is None and number == 0 and self._had_rows:
+            raise self._used_up()
         was_shared, self._unfinished = self._unfinished > 1, 0
         # If a stream has nothing left for a new read, then the unfinished one took rows from this.
         is_own = self.is_copied or self.keeps_place
