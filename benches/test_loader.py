@@ -17,9 +17,9 @@ from torch.utils.data import DataLoader
 
 import fastcollate
 import workloads
+from memory import STATUS, in_new_process, with_peak
 
 THEIRS = "DataLoader, transformers"
-STATUS = Path("/proc/self/status")
 
 
 def test_a_shuffled_epoch(race, tmp_path):
@@ -55,39 +55,27 @@ def write_short_rows(path, count):
             writer.write(pa.record_batch({"input_ids": ids}))
 
 
-def private_bytes():
-    """Resident memory that is no mapped file's."""
-    return int(STATUS.read_text().partition("RssAnon:")[2].split()[0]) * 1024
-
-
 def start_up(path, limit):
-    """Seconds from a dataset to its first batch, and peak bytes, sampled each millisecond."""
+    """Seconds from a dataset to its first batch, and peak bytes."""
     data = datasets.Dataset.from_file(path)
     collator = fastcollate.DataCollatorWithPadding(workloads.tokenizer())
     if "pack" in limit:
         collator = fastcollate.DataCollatorWithFlattening()
-    samples, done = [private_bytes()], threading.Event()
 
-    def watch():
-        while not done.wait(0.001):
-            samples.append(private_bytes())
+    def begin():
+        loader = fastcollate.Loader(data, collator, shuffle=True, **limit)
+        return loader, next(iter(loader))
 
-    watcher = threading.Thread(target=watch)
-    watcher.start()
     start = time.perf_counter()
-    loader = fastcollate.Loader(data, collator, shuffle=True, **limit)
-    batch = next(iter(loader))
+    (loader, batch), peak = with_peak(begin)
     seconds = time.perf_counter() - start
-    samples.append(private_bytes())
-    done.set()
-    watcher.join()
 
     assert 0 < batch.input_ids.numel() <= limit.get("pack", 64 * 512)
     seen = np.zeros(len(data), np.int8)
     for rows in loader.batch_sampler:
         seen[rows] += 1
     assert (seen == 1).all()
-    return seconds, max(samples) - samples[0]
+    return seconds, peak
 
 
 @pytest.mark.skipif(not STATUS.exists(), reason="reads Linux's account of memory")
@@ -98,9 +86,7 @@ def test_time_and_memory_to_the_first_batch(count, tmp_path, capsys):
     workloads.tokenizer()
     lines = [f"\nLoader over {count:,} rows, a file of {path.stat().st_size / 1e6:,.0f} MB"]
     for limit in ({"batch_size": 64}, {"max_tokens": 16_384}, {"pack": 2048}):
-        # A process for each, so that none reuses memory that another has freed.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-            seconds, peak = process.submit(start_up, str(path), limit).result()
+        seconds, peak = in_new_process(start_up, str(path), limit)
         lines.append(
             f"    {limit!s:24} first batch after {seconds:6.3f} s, "
             f"peak {peak / 1e6:5,.0f} MB beside the file, {peak / count:3.0f} bytes a row"

@@ -46,6 +46,8 @@ def _sample(source: Source, thin: bool) -> str:
 
 def _size(value: Cell) -> int:
     """About how many numbers it holds, going by its first items."""
+    if isinstance(value, bytes):
+        return len(value)
     size = 1
     for _ in range(_DEEPEST):
         if not (isinstance(value, list | tuple) and value):
@@ -59,6 +61,9 @@ def _spell(value: Cell, depth: int, thin: bool) -> Iterator[bytes]:
         return
     if thin and (size := _size(value)) > _LARGE_CELL:
         value = value[:: size // _THINNED_CELL]
+        # An array of the shape (1, 80, 3000) is as large as before, so its items are thinned too.
+        if _size(value) > _LARGE_CELL:
+            value = list(value)
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if hasattr(value, "tolist"):
