@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fastcollate import gather
+from fastcollate import RowError, gather
 from reference import needs_torch, values
 
 
@@ -99,3 +99,37 @@ def test_a_generator_of_steps_may_refill_nested_lists():
             yield {"tokens": [tokens], "extra": np.array([extra])}
 
     assert gather(steps()) == {"tokens": [[0], [1]], "extra": [{"spans": [[n]]} for n in (0, 1)]}
+
+
+def test_a_step_is_read_through_its_own_getitem():
+    class Doubling(dict):
+        def __getitem__(self, name):
+            return 2 * super().__getitem__(name)
+
+    assert gather([Doubling(x=np.array([1, 2]))])["x"].tolist() == [2, 4]
+
+
+def test_rows_of_a_data_frame_are_steps_or_cells():
+    frame = pytest.importorskip("pandas").DataFrame({"id": [["a", "b"], ["c"]], "n": [[1, 2], [3]]})
+    assert gather(frame.iloc[n] for n in (0, 1)) == {"id": ["a", "b", "c"], "n": [1, 2, 3]}
+    (row,) = gather([{"rows": [frame.iloc[1]]}])["rows"]
+    frame.iloc[1]["n"].append(4)
+    assert row.to_dict() == {"id": ["c"], "n": [3]}
+
+
+def test_masked_values_do_not_become_numbers():
+    scores = np.ma.array([1, 2], mask=[0, 1])
+    with pytest.raises(ValueError, match=r"column 'x': has masked values.*filled.*tolist"):
+        gather([{"x": scores}])
+    assert gather([{"x": scores.filled(-1)}])["x"].tolist() == [1, -1]
+    assert gather([{"x": scores.tolist()}]) == {"x": [1, None]}
+
+
+def test_a_single_value_may_be_repeated_and_integers_may_replace_nan():
+    step = {"key": [np.nan, 0.5], "index": [1, 0]}
+    with pytest.raises(ValueError, match="repeat it"):
+        gather([step | {"loss": 0.25}])
+    with pytest.raises(RowError, match="sort by a column of integers"):
+        gather([step], by="key")
+    whole = gather([step | {"loss": [0.25] * 2}], by="index")
+    assert (whole["index"], whole["loss"]) == ([0, 1], [0.25, 0.25])

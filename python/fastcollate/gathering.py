@@ -13,7 +13,7 @@ from fastcollate import _native, frameworks
 from fastcollate.errors import RowError
 from fastcollate.protocols import Array, Column, Columns, PadValues
 from fastcollate.ranks import joined
-from fastcollate.sources.fields import snapshot
+from fastcollate.sources.fields import fields_of, is_series, snapshot
 
 _USUAL_PADS = {"labels": -100, "label": -100, "label_ids": -100, "word_ids": -1}
 
@@ -81,9 +81,10 @@ def gather(
 def _read(outputs: Iterable[Mapping[str, Column]]) -> dict[str, RankColumn]:
     steps = []
     for number, step in enumerate(outputs):
-        if not isinstance(step, Mapping):
+        if not (isinstance(step, Mapping) or is_series(step)):
             raise ValueError(f"step {number}: expected a dict, found a {type(step).__name__}")
-        columns = {name: _read_cells(number, name, cells) for name, cells in step.items()}
+        given = fields_of(step) or {}
+        columns = {name: _read_cells(number, name, cells) for name, cells in given.items()}
         counts = {name: len(column.steps[0]) for name, column in columns.items()}
         if len(set(counts.values())) > 1:
             raise ValueError(f"step {number}: the columns differ in their number of rows: {counts}")
@@ -105,6 +106,11 @@ def _read_cells(step: int, name: str, cells: Column) -> RankColumn:
     if torch and isinstance(cells, torch.Tensor):
         dtype = str(cells.dtype).removeprefix("torch.")
         return RankColumn("pt", dtype, [_native.cast(name, cells, "np")])
+    if (masked := sys.modules.get("numpy.ma")) and masked.is_masked(cells):
+        raise ValueError(
+            f"step {step}, column {name!r}: has masked values, which an array can't hold; give "
+            "them a value with filled(), or pass tolist()"
+        )
     array = np.asarray(cells).copy()
     if array.dtype.kind in "OSUT":
         return RankColumn("list", "", [snapshot(array.tolist())])

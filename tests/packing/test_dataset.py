@@ -409,15 +409,23 @@ class TestStreams:
         with pytest.raises(ValueError, match="row 1, column 'labels': None for 2 input_ids"):
             list(pack_dataset(stream, 4, map_kwargs={"batch_size": 1}))
 
-    def test_labels_that_are_none_in_the_first_window_do_not_become_a_list_for_each_row(self):
-        def packed(first_labels):
-            rows = [{"input_ids": [1], "labels": first_labels}, {"input_ids": [3], "labels": [3]}]
+    @pytest.mark.parametrize("name", ["labels", "weights"])
+    @pytest.mark.parametrize("is_absent", [False, True])
+    def test_a_per_token_column_that_the_first_window_lacks_is_refused(self, name, is_absent):
+        def packed(first):
+            rows = [{"input_ids": [1]} | first, {"input_ids": [3], name: [3]}]
             stream = IterableDataset.from_generator(lambda: iter(rows))
             return list(pack_dataset(stream, 4, map_kwargs={"batch_size": 1}))
 
-        with pytest.raises(ValueError, match=r"row 1, column 'labels'.*a value for each token"):
-            packed(None)
-        assert [pack["labels"] for pack in packed([-100])] == [[-100], [3]]
+        with pytest.raises(ValueError, match=rf"row 1, column '{name}'.*give every row a value"):
+            packed({} if is_absent else {name: None})
+        assert [pack[name] for pack in packed({name: [-100]})] == [[-100], [3]]
+
+    def test_a_list_for_each_row_may_be_none_in_the_first_window(self):
+        tags = [None, [7], [8, 9]]
+        stream = stream_of({"input_ids": [[1, 2]] * 3, "tags": tags})
+        packed = pack_dataset(stream, 4, map_kwargs={"batch_size": 1})
+        assert [pack["tags"] for pack in packed] == [[one] for one in tags]
 
     def test_errors_count_rows_from_the_start_of_the_stream(self):
         stream = stream_of({"input_ids": IDS, "w": [[1, 2], [3], [4]]})

@@ -48,7 +48,7 @@ def pack_dataset(
         A dataset of the same kind and format, with one row for each pack.
 
     Raises:
-        ValueError: A row is null, or its per-token columns differ in length.
+        RowError: A row is null, or its per-token columns differ in length.
 
     Example:
         >>> from datasets import Dataset
@@ -93,4 +93,6 @@ def _pack(dataset: object, settings: Settings, options: dict[str, Any]) -> objec
         except RowError as error:
             problem = f"{error._problem} (in the split {str(split)!r})"
             raise RowError(problem, error.row, error.column) from None
+        except ValueError as error:
+            raise ValueError(f"split {str(split)!r}, {error}") from error
     return packed

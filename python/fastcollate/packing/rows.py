@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -23,14 +23,15 @@ class Rows:
 
     Args:
         order: The table's row for each of ours, if they are a selection or a shuffle.
-        per_token: The per-token columns, if earlier rows of the same stream settled them.
+        earlier: If a stream had rows before these: whether each column that had values in them
+            is per token.
     """
 
     def __init__(
         self,
         table: pa.Table,
         order: NDArray[np.int64] | None = None,
-        per_token: Collection[str] | None = None,
+        earlier: Mapping[str, bool] | None = None,
     ) -> None:
         self.table = table
         self._order = order
@@ -46,10 +47,12 @@ class Rows:
         self.lengths = self._in_order(lengths)
         if (nulls := np.flatnonzero(self.lengths < 0)).size:
             raise RowError("found None for the tokens; filter such rows out", nulls[0], self.ids)
-        # In a window where a settled column is all None, it has no list type.
-        candidates = [name for name in table.column_names if name in (*lists, *(per_token or ()))]
+        # In a window where a per-token column is all None, it has no list type.
+        lists += [name for name, is_per_token in (earlier or {}).items() if is_per_token]
         self.per_token = [
-            name for name in candidates if name == self.ids or self._is_per_token(name, per_token)
+            name
+            for name in table.column_names
+            if name == self.ids or (name in lists and self._is_per_token(name, earlier))
         ]
 
     def take_rows(self, name: str, rows: NDArray[np.int64]) -> pa.Array:
@@ -70,29 +73,29 @@ class Rows:
             raise RowError("found None among the tokens; filter such rows out", row, name)
         return values
 
-    def _is_per_token(self, name: str, settled: Collection[str] | None) -> bool:
-        if settled is not None and name not in settled:
-            if name in _TOKEN_COLUMNS:
-                raise RowError(
-                    "a list, but the stream's first rows had None or single values there, and were "
-                    "packed as such; give every row a value for each token, or remove the column",
-                    int(np.argmax(self._in_order(self._columns[name].lengths()) >= 0)),
-                    name,
-                )
+    def _is_per_token(self, name: str, earlier: Mapping[str, bool] | None) -> bool:
+        was_per_token = None if earlier is None else earlier.get(name)
+        if was_per_token is False and name not in _TOKEN_COLUMNS:
             return False
         lengths = self._in_order(self._columns[name].lengths())
-        differing = np.flatnonzero(lengths != self.lengths)
-        if not differing.size:
-            return True
-        # A list of tags matches the tokens by chance now and then, but not in most rows.
-        if settled is None and name not in _TOKEN_COLUMNS:
-            has_tokens = self.lengths > 0
-            if 2 * np.count_nonzero(has_tokens[differing]) >= np.count_nonzero(has_tokens):
-                return False
-        row = differing[0]
-        found = "None" if lengths[row] < 0 else f"{lengths[row]} values"
-        problem = f"{found} for {self.lengths[row]} {self.ids}; align them, or remove the column"
-        raise RowError(problem, row, name)
+        if (differing := np.flatnonzero(lengths != self.lengths)).size:
+            # A list of tags matches the tokens by chance now and then, but not in most rows.
+            if not was_per_token and name not in _TOKEN_COLUMNS:
+                has_tokens = self.lengths > 0
+                if 2 * np.count_nonzero(has_tokens[differing]) >= np.count_nonzero(has_tokens):
+                    return False
+            row = differing[0]
+            found = "None" if lengths[row] < 0 else f"{lengths[row]} values"
+            remedy = "align them, or remove the column"
+            raise RowError(f"{found} for {self.lengths[row]} {self.ids}; {remedy}", row, name)
+        if earlier is not None and not was_per_token:
+            raise RowError(
+                "a value for each token, but earlier rows of the stream had no list there, and are "
+                "packed already; give every row a value for each token, or remove the column",
+                0,
+                name,
+            )
+        return True
 
     def _in_order(self, lengths: NDArray[np.int64]) -> NDArray[np.int64]:
         return lengths if self._order is None else lengths[self._order]

@@ -43,8 +43,8 @@ def pack_stream(
 class _WindowPacker:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        # Settled by the first window, so that a column has one shape all along the stream.
-        self._per_token: list[str] | None = None
+        # Settled by a column's first values, so that it has one shape all along the stream.
+        self._is_per_token: dict[str, bool] | None = None
         self._losses = self._reported = Losses()
 
     def pack_lists(self, window: Mapping[str, list[object]], row_numbers: list[int]) -> object:
@@ -66,8 +66,10 @@ class _WindowPacker:
             self._losses = self._reported = Losses()
         with counting_rows_from(row_numbers[0]):
             # A window often comes as one chunk for each row.
-            rows = Rows(window.combine_chunks(), per_token=self._per_token)
-            self._per_token = rows.per_token
+            rows = Rows(window.combine_chunks(), earlier=self._is_per_token)
+            filled = [name for name in window.column_names if window[name].null_count < len(window)]
+            settled = {name: name in rows.per_token for name in filled}
+            self._is_per_token = settled | (self._is_per_token or {})
             packs = Packs(rows, self._settings)
             self._report(Losses.of(rows, self._settings))
             return pa.Table.from_batches(packs.batches(), packs.schema)
