@@ -1,12 +1,8 @@
 """An epoch through `Loader` beside one through `DataLoader`, and the cost of many rows."""
 
-import multiprocessing
-import threading
 import time
 from collections import deque
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import datasets
 import numpy as np

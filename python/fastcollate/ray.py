@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from ray.data.collate_fn import ArrowBatchCollateFn
+
+from fastcollate.protocols import ArrowTable, CollateFn
 
 __all__ = ["ArrowCollate"]
 
@@ -23,8 +24,8 @@ class ArrowCollate(ArrowBatchCollateFn):  # type: ignore[misc]
     [[7, 8], [9, 0]]
     """
 
-    def __init__(self, collator: Callable[[Any], Any]) -> None:
+    def __init__(self, collator: CollateFn) -> None:
         self.collator = collator
 
-    def __call__(self, batch: Any) -> Any:
+    def __call__(self, batch: ArrowTable) -> Any:
         return self.collator(batch)

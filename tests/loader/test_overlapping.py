@@ -1,13 +1,15 @@
 """Passes that overlap, and looks at streams that can be read only once."""
 
+import copy
 from itertools import islice
 
 import datasets
 import numpy as np
 import pytest
 
-from fastcollate import Loader
+from fastcollate import BatchWarning, Loader
 
+pytestmark = pytest.mark.filterwarnings("error::fastcollate.BatchWarning")
 ROWS = [{"n": n} for n in range(120)]
 
 
@@ -75,8 +77,24 @@ def test_a_look_in_the_middle_of_a_pass_changes_no_batch_and_no_state(make):
 
 @pytest.mark.parametrize("make", [ROWS.copy, Restarting])
 def test_a_whole_pass_inside_another_changes_none_of_its_later_batches_and_states(make):
-    nested, expected = run(loader_of(make()), list, 1), run(loader_of(make()), None, 1)
-    assert nested[3:] == expected[3:]
+    with pytest.warns(BatchWarning, match="still open at step 3.*its own Loader") as caught:
+        nested = run(loader_of(make()), list, 1)
+    expected = run(loader_of(make()), None, 1)
+    assert (nested[3:], len(caught)) == (expected[3:], 1)
+    assert run(loader_of(make()), lambda _: list(loader_of(make())), 1) == expected
+
+
+def test_a_state_beside_an_unfinished_iterator_warns_until_that_is_deleted():
+    loader = loader_of(ROWS)
+    forgotten = iter(loader)
+    list(islice(forgotten, 5))
+    copied = copy.deepcopy(loader)
+    assert list(loader) == list(copied)
+    with pytest.warns(BatchWarning, match="delete an iterator"):
+        state = loader.state_dict()
+    del forgotten
+    assert loader.state_dict() == copied.state_dict() == state
+    assert (state["epoch"], state["step"]) == (1, 0)
 
 
 def test_a_look_does_not_disturb_the_batch_sampler():
@@ -94,8 +112,12 @@ def test_a_forgotten_iterator_does_not_hold_the_state_back(make):
 
 
 def test_a_pass_over_an_iterator_raises_if_another_took_its_rows():
+    loader = loader_of(iter(ROWS))
+    first = iter(loader)
+    next(first)
+    list(loader)
     with pytest.raises(ValueError, match="this pass would miss them"):
-        run(loader_of(iter(ROWS)), list, 1)
+        next(first)
 
 
 @pytest.mark.parametrize("looked", [1, 8])

@@ -162,3 +162,29 @@ def test_any_function_gets_the_rows_that_a_cache_gives(tmp_path):
     rows = fc.cached(tmp_path, lambda: [{"span": (1, 2)}, {"span": (3, 4)}], 0)
     loader = Loader(rows, lambda batch: [row.span for row in batch], batch_size=2)
     assert list(loader) == [[(1, 2), (3, 4)]]
+
+
+class Prefixing(dict):
+    def __getitem__(self, name):
+        cell = super().__getitem__(name)
+        return [99, *cell] if name == "input_ids" else cell
+
+    def items(self):
+        return [(name, self[name]) for name in self]
+
+
+@pytest.mark.parametrize("kind", ["pandas", "dict subclass"])
+@pytest.mark.parametrize("container", ["list", "stream", "cache"])
+def test_rows_that_give_cells_in_their_own_way_are_measured_and_packed(kind, container, tmp_path):
+    expected = with_ids(lambda ids: [99, *ids])
+    frame = pytest.importorskip("pandas").DataFrame(expected)
+    rows = [frame.iloc[n] if kind == "pandas" else Prefixing(row) for n, row in enumerate(ROWS)]
+    if container == "cache":
+        rows = fc.cached(tmp_path, rows.__iter__, 0)
+    opened = iter if container == "stream" else lambda rows: rows
+    for collator, limit in [
+        (PADDER, {"max_tokens": 24}),
+        (fc.DataCollatorWithFlattening("np"), {"pack": 16}),
+    ]:
+        ours, wanted = (Loader(opened(one), collator, **limit) for one in (rows, expected))
+        assert plain(ours) == plain(wanted)

@@ -31,7 +31,8 @@ def cached(directory: str | os.PathLike[str], build: Callable[[], Any], key: obj
         fields are also attributes.
 
     Raises:
-        ValueError: A field can't be stored, or a part of `key` can't be followed.
+        RowError: A field can't be stored.
+        ValueError: A part of `key` can't be followed.
 
     Example:
         >>> import tempfile

@@ -151,5 +151,5 @@ def _options(
     return options
 
 
-def _unordered(value: object) -> Any:
+def _unordered(value: object) -> list[str] | str:
     return sorted(map(str, value)) if isinstance(value, set | frozenset) else type(value).__name__

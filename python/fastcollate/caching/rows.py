@@ -6,13 +6,14 @@ import operator
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from fastcollate.caching import decoding, files
+from fastcollate.protocols import Cell
+from fastcollate.protocols import Row as AnyRow
 from fastcollate.sources.arrow import ArrowSource
 from fastcollate.sources.source import Numbers, Source
 from fastcollate.sources.tables import TableSource
@@ -20,19 +21,19 @@ from fastcollate.sources.tables import TableSource
 _ROWS_AT_ONCE = 256
 
 
-class Row(dict[str, Any]):
+class Row(dict[str, Cell]):
     """A stored row. Code written for feature objects reads its fields as attributes."""
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Cell:
         if name in self:
             return self[name]
         raise AttributeError(f"the row has no field {name!r}")
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: Cell) -> None:
         self[name] = value
 
 
-class CachedRows(Sequence[Any]):
+class CachedRows(Sequence[AnyRow]):
     """The rows in a cache's file, decoded as they are asked for."""
 
     def __init__(self, path: Path) -> None:
@@ -51,16 +52,16 @@ class CachedRows(Sequence[Any]):
     def __len__(self) -> int:
         return len(self.table)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: SupportsIndex | slice) -> AnyRow:
         if isinstance(index, slice):
             return self.__getitems__(range(len(self))[index])
         if not -len(self) <= (number := operator.index(index)) < len(self):
             raise IndexError(f"row {number} of {len(self)}")
         return self._decode(self.table.slice(number % len(self), 1))[0]
 
-    def __getitems__(self, numbers: Iterable[int]) -> list[Any]:
+    def __getitems__(self, numbers: Iterable[int]) -> list[AnyRow]:
         """Several rows at once. torch's DataLoader looks for this name."""
-        chosen: NDArray[np.int64] = np.fromiter(numbers, np.int64)
+        chosen: Numbers = np.fromiter(numbers, np.int64)
         if len(outside := chosen[(chosen < -len(self)) | (chosen >= len(self))]):
             raise IndexError(f"row {outside[0]} of {len(self)}")
         if len(chosen) == 0:
@@ -74,7 +75,7 @@ class CachedRows(Sequence[Any]):
         rows = [self._parts[part].slice(row, 1) for part, row in places]
         return self._decode(pa.Table.from_batches(rows).combine_chunks())
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[AnyRow]:
         for start in range(0, len(self), _ROWS_AT_ONCE):
             yield from self._decode(self.table.slice(start, _ROWS_AT_ONCE))
 
@@ -86,8 +87,8 @@ class CachedRows(Sequence[Any]):
     def _as_source(self) -> Source:
         return TableSource(_NativeSource(self)) if self.is_native else _DecodedSource(self)
 
-    def _decode(self, table: pa.Table) -> list[Any]:
-        rows: list[Any] = []
+    def _decode(self, table: pa.Table) -> list[AnyRow]:
+        rows: list[AnyRow] = []
         for batch in table.to_batches():
             if self._form[0] == "record":
                 rows += map(Row, decoding.decode(batch.to_struct_array(), self._form))
@@ -106,7 +107,7 @@ class _DecodedSource(TableSource):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._rows,)
 
-    def take(self, numbers: Numbers) -> list[Any]:
+    def take(self, numbers: Numbers) -> list[AnyRow]:
         return self._rows.__getitems__(numbers)
 
 
@@ -120,5 +121,5 @@ class _NativeSource(ArrowSource):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._rows,)
 
-    def rows(self, numbers: NDArray[np.int64]) -> list[dict[str, Any]]:
+    def rows(self, numbers: Numbers) -> list[AnyRow]:
         return self._rows.__getitems__(numbers)

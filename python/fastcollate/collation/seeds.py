@@ -87,7 +87,7 @@ class MaskStream:
             self._reset(state["epoch"], state["streams"])
             self._copy = next(_copies)
 
-    def __deepcopy__(self, _memo: Any) -> MaskStream:
+    def __deepcopy__(self, _memo: object) -> MaskStream:
         copy, state = MaskStream(self._seed), self.state_dict()
         copy._reset(state["epoch"], state["streams"])
         copy._copy = self._copy

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from fastcollate.frameworks.batch import Batch
+from fastcollate.protocols import Column
 
 
 class Mover:
@@ -82,7 +83,7 @@ def _moved(batch: Any, device: torch.device, non_blocking: bool) -> Any:
     return Batch(whole=batch).to(device, non_blocking=non_blocking)["whole"]
 
 
-def _leaves(value: Any) -> Iterator[Any]:
+def _leaves(value: object) -> Iterator[Column]:
     if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _leaves(item)

@@ -20,7 +20,7 @@ _BITS = 5
 
 
 @dataclass(frozen=True, eq=False)
-class Groups:
+class RowGroups:
     """Group `i` holds `rows[offsets[i]:offsets[i + 1]]`."""
 
     rows: Numbers
@@ -37,17 +37,17 @@ class Groups:
         rows, offsets = (np.ascontiguousarray(part, "<i8") for part in (self.rows, self.offsets))
         return zlib.crc32(offsets.data, zlib.crc32(rows.data))
 
-    def reordered(self, order: Numbers) -> Groups:
+    def reordered(self, order: Numbers) -> RowGroups:
         sizes = np.diff(self.offsets)[order]
         offsets = np.concatenate([[0], np.cumsum(sizes)])
         sources = np.repeat(self.offsets[order] - offsets[:-1], sizes)
         sources += np.arange(len(sources))
-        return Groups(self.rows[sources], offsets)
+        return RowGroups(self.rows[sources], offsets)
 
 
 def group(
     count: int, sizes: Numbers | None, settings: Settings, epoch: int, window: int = 0
-) -> Groups:
+) -> RowGroups:
     """`sizes` has each row's length for `pack`, and its padded width for `max_tokens`.
 
     The number of batches depends on the sizes alone, so it is the same in every epoch. Each
@@ -61,15 +61,15 @@ def group(
 
     rows, batch_size = order(count, _ROWS), settings.batch_size or count or 1
     if sizes is None or count == 0:
-        return Groups(rows, _cuts(count, batch_size, settings.drop_last))
+        return RowGroups(rows, _cuts(count, batch_size, settings.drop_last))
     if settings.max_tokens is not None:
         batches = _fill_batches(rows, sizes, settings.max_tokens, batch_size)
         return batches.reordered(order(len(batches), _GROUPS))
     assert settings.pack is not None
     plan = plan_packing(sizes[rows], settings.pack)
-    packs = Groups(rows[plan.indices], plan.offsets).reordered(order(len(plan), _GROUPS))
+    packs = RowGroups(rows[plan.indices], plan.offsets).reordered(order(len(plan), _GROUPS))
     cuts = _cuts(len(packs), settings.batch_size or 1, settings.drop_last)
-    return Groups(packs.rows, packs.offsets[cuts])
+    return RowGroups(packs.rows, packs.offsets[cuts])
 
 
 def _cuts(count: int, size: int, drop_last: bool) -> Numbers:
@@ -77,7 +77,7 @@ def _cuts(count: int, size: int, drop_last: bool) -> Numbers:
     return cuts if drop_last or cuts[-1] == count else np.append(cuts, count)
 
 
-def is_within_budget(batches: Groups, widths: Numbers, budget: int) -> bool:
+def is_within_budget(batches: RowGroups, widths: Numbers, budget: int) -> bool:
     widest = np.maximum.reduceat(widths[batches.rows], batches.offsets[:-1])
     return bool((widest * np.diff(batches.offsets) <= budget).all())
 
@@ -112,7 +112,7 @@ def _classes(
     return class_of[widths], np.add.reduceat(counts[present], firsts), fitting[firsts]
 
 
-def _fill_batches(rows: Numbers, widths: Numbers, budget: int, most_rows: int) -> Groups:
+def _fill_batches(rows: Numbers, widths: Numbers, budget: int, most_rows: int) -> RowGroups:
     """Sorts the rows by class, and fills batches in that order.
 
     Within a class the rows keep their random order. An exact sort would leave a row the same
@@ -125,7 +125,7 @@ def _fill_batches(rows: Numbers, widths: Numbers, budget: int, most_rows: int) -
         # A class's last batch fills up with the narrower rows that follow.
         starts.append(np.arange(start, end, size, dtype=np.int64))
         start += len(starts[-1]) * size
-    return Groups(rows, np.concatenate([*starts, [len(rows)]]))
+    return RowGroups(rows, np.concatenate([*starts, [len(rows)]]))
 
 
 def _rough(sizes: Numbers) -> Numbers:

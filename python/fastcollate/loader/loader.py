@@ -10,7 +10,7 @@ from fastcollate.loader.delivery import Delivery
 from fastcollate.loader.sampler import BatchSampler
 from fastcollate.loader.settings import Settings, limits, rank_and_world_size
 from fastcollate.loader.stream_sampler import StreamSampler
-from fastcollate.loader.widths import Ruler
+from fastcollate.loader.widths import Sizer
 from fastcollate.options import bounded, flag
 from fastcollate.protocols import CollateFn, Row
 from fastcollate.sources.kinds import Data, is_stream, source_of
@@ -88,9 +88,9 @@ class Loader:
             flag("drop_last", drop_last),
         )
         self._mover = None if device is None else _mover(device, collator)
-        ruler = Ruler.of(collator, settings)
-        self._sampler = _sampler(data, collator, ruler, rank, window, sharded)
-        self._delivery = Delivery(self._sampler, collator, ruler.needs, settings)
+        sizer = Sizer.of(collator, settings)
+        self._sampler = _sampler(data, collator, sizer, rank, window, sharded)
+        self._delivery = Delivery(self._sampler, collator, sizer.needs, settings)
 
     def __len__(self) -> int:
         """The steps in a whole epoch, the same on every rank and in every epoch. Not of streams."""
@@ -172,20 +172,20 @@ class Loader:
 def _sampler(
     data: Data,
     collator: CollateFn,
-    ruler: Ruler,
+    sizer: Sizer,
     rank: int,
     window: int | None,
     sharded: bool | None,
 ) -> BatchSampler | StreamSampler:
     if is_stream(data):
-        return StreamSampler(cast(Iterable[Row], data), collator, ruler, rank, window, sharded)
-    source = source_of(data, ruler.needs.fields)
+        return StreamSampler(cast(Iterable[Row], data), collator, sizer, rank, window, sharded)
+    source = source_of(data, sizer.needs.fields)
     if window is not None or sharded not in (None, False):
         raise ValueError(
             f"window and sharded are for streams, but a {type(data).__name__} has numbered "
             "rows; leave them out, or pass iter(data)"
         )
-    return BatchSampler(source, collator, ruler, rank)
+    return BatchSampler(source, collator, sizer, rank)
 
 
 def _mover(device: str | int | torch.device, collator: CollateFn) -> Mover:

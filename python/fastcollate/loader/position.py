@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from fastcollate.errors import warn
 from fastcollate.protocols import CollateFn, Row
 from fastcollate.sources.source import Numbers
 
@@ -45,6 +46,14 @@ class Position:
     reader: Any = None
     last: Any = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The iterator stays with the original."""
+        return vars(self) | {"is_open": False}
+
+    @property
+    def is_past_first_batch(self) -> bool:
+        return self.step > self.start + 1
+
 
 class Sampler:
     """Keeps the position, and the collator's epoch and state with it."""
@@ -54,6 +63,8 @@ class Sampler:
         self._position = Position(0)
         # Counts `set_epoch` and `load_state_dict`. A pass from before either moves nothing.
         self._resets = 0
+        # The last pass that was under way when another took over.
+        self._interrupted: Position | None = None
 
     def _next_position(self) -> Position:
         """Where a pass would begin now."""
@@ -72,7 +83,18 @@ class Sampler:
         """Called when a pass has given its last batch."""
 
     def _reset(self, position: Position) -> None:
-        self._position, self._resets = position, self._resets + 1
+        self._position, self._resets, self._interrupted = position, self._resets + 1, None
+
+    def _position_to_save(self) -> Position:
+        position, other = self._position, self._interrupted
+        # Nothing tells a training loop that waits for an evaluation from a forgotten iterator.
+        if other is not None and other is not position and other.is_open:
+            warn(
+                f"the state is for step {position.step} of epoch {position.epoch}, where the "
+                f"latest pass is, but another is still open at step {other.step} of epoch "
+                f"{other.epoch}; give each its own Loader, or delete an iterator that is done with"
+            )
+        return position
 
     @contextmanager
     def _pass(self, *, uses_collator: bool) -> Iterator[Pass]:
@@ -89,7 +111,7 @@ class Sampler:
             position.is_open = False
             # After a look at the first batches, the pass that it interrupted counts again.
             was_behind = position.epoch == interrupted.epoch and position.step <= interrupted.step
-            was_look = was_behind or position.step <= position.start + 1
+            was_look = was_behind or not position.is_past_first_batch
             if self._position is position and interrupted.is_open and was_look:
                 one._replace(position=interrupted).take_over()
             raise
@@ -143,4 +165,6 @@ class Pass(NamedTuple):
             is_stateful = hasattr(sampler._collator, "load_state_dict")
             if position.paused is not None or not is_stateful:
                 sampler._load_collator(position.paused, position.epoch)
+        if other.is_open and other.is_past_first_batch:
+            sampler._interrupted = other
         sampler._position = position

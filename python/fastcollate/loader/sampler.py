@@ -8,10 +8,10 @@ from functools import cached_property
 from typing import Any
 
 from fastcollate.loader import state as stored
-from fastcollate.loader.grouping import Groups, group, is_always_within_budget
+from fastcollate.loader.grouping import RowGroups, group, is_always_within_budget
 from fastcollate.loader.position import Position, Sampler, Step
 from fastcollate.loader.sharding import even_out
-from fastcollate.loader.widths import Ruler
+from fastcollate.loader.widths import Sizer
 from fastcollate.options import bounded
 from fastcollate.protocols import CollateFn, Row
 from fastcollate.sources.source import Identity, Source
@@ -23,18 +23,18 @@ class BatchSampler(Sampler):
     Users hold it too, so the methods that only the loader calls have an underscore.
     """
 
-    def __init__(self, source: Source, collator: CollateFn, ruler: Ruler, rank: int) -> None:
+    def __init__(self, source: Source, collator: CollateFn, sizer: Sizer, rank: int) -> None:
         super().__init__(collator)
-        self._source, self._count, self._ids = source, len(source), ruler.needs.ids
-        self._settings, self._rank = ruler.settings, rank
-        sizes = ruler.sizes(source)
+        self._source, self._count, self._ids = source, len(source), sizer.needs.ids
+        self._settings, self._rank = sizer.settings, rank
+        sizes = sizer.sizes(source)
         self._sizes = None if sizes is None else sizes.of_ids
         # The sizes that the first release planned by, if its batches would exceed the budget.
         self._old_sizes = None
         has_more = sizes is not None and sizes.widest is not sizes.of_ids
         if sizes and has_more and not is_always_within_budget(*sizes, self._settings):
             self._old_sizes, self._sizes = sizes
-        self._planned: tuple[tuple[int, bool], Groups] | None = None
+        self._planned: tuple[tuple[int, bool], RowGroups] | None = None
         self._steps = self._steps_of(Position(0))
 
     def __len__(self) -> int:
@@ -60,7 +60,7 @@ class BatchSampler(Sampler):
 
     def state_dict(self) -> dict[str, Any]:
         """As `Loader.state_dict`."""
-        position, collator = self._position, self._saved_collator_state()
+        position, collator = self._position_to_save(), self._saved_collator_state()
         order = self._plan(position).checksum
         return stored.write(
             position.epoch, position.step, self._described(), self._identity, order, collator
@@ -90,7 +90,7 @@ class BatchSampler(Sampler):
         self._load_collator(state["collator"], epoch)
         self._reset(position)
 
-    def _plan(self, position: Position) -> Groups:
+    def _plan(self, position: Position) -> RowGroups:
         settings = self._settings
         key = position.epoch if settings.shuffle else 0, position.is_on_old_plan
         if self._planned is None or self._planned[0] != key:

@@ -6,13 +6,15 @@ import heapq
 
 import numpy as np
 
-from fastcollate.loader.grouping import Groups
+from fastcollate.loader.grouping import RowGroups
 
 
-def even_out(batches: Groups, world_size: int, drop_last: bool) -> Groups:
+def even_out(batches: RowGroups, world_size: int, drop_last: bool) -> RowGroups:
     """A multiple of `world_size` batches, by splitting the largest or by dropping the last."""
     if drop_last:
-        return Groups(batches.rows, batches.offsets[: len(batches) // world_size * world_size + 1])
+        return RowGroups(
+            batches.rows, batches.offsets[: len(batches) // world_size * world_size + 1]
+        )
     missing = -len(batches) % world_size
     if missing == 0:
         return batches
@@ -34,4 +36,4 @@ def even_out(batches: Groups, world_size: int, drop_last: bool) -> Groups:
         batches.offsets[-negated] + sizes[-negated] * np.arange(1, parts) // parts
         for _, negated, parts in heap
     ]
-    return Groups(batches.rows, np.sort(np.concatenate([batches.offsets, *cuts])))
+    return RowGroups(batches.rows, np.sort(np.concatenate([batches.offsets, *cuts])))

@@ -21,7 +21,7 @@ from fastcollate.loader.stream_sharding import (
     steps_of_own_streams,
     steps_of_shared_stream,
 )
-from fastcollate.loader.widths import Ruler
+from fastcollate.loader.widths import Sizer
 from fastcollate.loader.windows import PlannedWindow
 from fastcollate.options import bounded, flag
 from fastcollate.protocols import CollateFn, Row
@@ -39,13 +39,13 @@ class StreamSampler(Sampler):
         self,
         data: Iterable[Row],
         collator: CollateFn,
-        ruler: Ruler,
+        sizer: Sizer,
         rank: int,
         window: int | None,
         sharded: bool | None,
     ) -> None:
         super().__init__(collator)
-        self._ruler, self._settings, self._rank = ruler, ruler.settings, rank
+        self._sizer, self._settings, self._rank = sizer, sizer.settings, rank
         self._is_sharded = _is_sharded(data, sharded, self._settings.world_size)
         # The settings of the ranks that share this stream.
         ranks = 1 if self._is_sharded else self._settings.world_size
@@ -65,7 +65,8 @@ class StreamSampler(Sampler):
         self._reset(position)
 
     def state_dict(self) -> dict[str, Any]:
-        position, last = self._position, self._position.last
+        position = self._position_to_save()
+        last = position.last
         if last is None and position.loaded is not None:
             return copy.deepcopy(dict(position.loaded))
         data: Identity = {"sample": None, "lengths": None}
@@ -128,7 +129,7 @@ class StreamSampler(Sampler):
 
     def _plans(self, epoch: int, number: int, start: object) -> Iterator[PlannedWindow]:
         for window in self._stream.windows(epoch, number, start):
-            yield PlannedWindow.of(window, self._ruler, epoch)
+            yield PlannedWindow.of(window, self._sizer, epoch)
 
     def _resumed(self, state: Mapping[str, Any]) -> tuple[Iterator[PlannedWindow], int]:
         """The windows from the state's on, if that has the rows that it had; `old_plan_end`."""

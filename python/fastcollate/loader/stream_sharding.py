@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastcollate.loader.grouping import Groups
+from fastcollate.loader.grouping import RowGroups
 from fastcollate.loader.settings import Settings
 from fastcollate.loader.sharding import even_out
 from fastcollate.loader.windows import PlannedWindow
@@ -69,7 +69,7 @@ def shard(
         yield WindowBatches([], len(rows))
         return
     starts = np.cumsum([0, *map(len, waiting)])[:-1:size]
-    units = Groups(np.arange(len(rows), dtype=np.int64), np.append(starts, len(rows)))
+    units = RowGroups(np.arange(len(rows), dtype=np.int64), np.append(starts, len(rows)))
     last = even_out(units, settings.world_size, drop_last=False)[rank]
     yield WindowBatches([RankBatch([rows[at] for at in last.tolist()], plan, len(plan.units))])
 

@@ -31,7 +31,7 @@ class Sizes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Ruler:
+class Sizer:
     """Measures rows for one collator and one loader's settings."""
 
     needs: Needs
@@ -42,7 +42,7 @@ class Ruler:
     advice: str | None
 
     @classmethod
-    def of(cls, collator: CollateFn, settings: Settings) -> Ruler:
+    def of(cls, collator: CollateFn, settings: Settings) -> Sizer:
         needs, advice = needs_of(collator), joining_advice(collator)
         if settings.pack is not None and needs.layout in ("padded", "stacked"):
             name = getattr(collator, "__name__", type(collator).__name__)

@@ -9,8 +9,8 @@ from functools import cached_property
 from typing import Any
 
 from fastcollate.loader import state as stored
-from fastcollate.loader.grouping import Groups, group, is_within_budget
-from fastcollate.loader.widths import Ruler
+from fastcollate.loader.grouping import RowGroups, group, is_within_budget
+from fastcollate.loader.widths import Sizer
 from fastcollate.sources.identity import identify
 from fastcollate.sources.indexed import IndexedSource
 from fastcollate.sources.source import Identity
@@ -21,23 +21,23 @@ from fastcollate.sources.windows import Window, counting_rows_from
 class PlannedWindow:
     window: Window
     # Packs, batches within a budget, or single rows. Only the stream's end splits one.
-    units: Groups
+    units: RowGroups
     # The units by the ids alone, as the first release planned them, if they exceed the budget.
-    old_units: Groups | None
+    old_units: RowGroups | None
     ids: str
 
     @classmethod
-    def of(cls, window: Window, ruler: Ruler, epoch: int) -> PlannedWindow:
+    def of(cls, window: Window, sizer: Sizer, epoch: int) -> PlannedWindow:
         with counting_rows_from(window.first):
-            sizes = ruler.sizes(IndexedSource(window.rows, ruler.needs.fields))
-        settings, budget, count = ruler.settings, ruler.settings.max_tokens, len(window.rows)
+            sizes = sizer.sizes(IndexedSource(window.rows, sizer.needs.fields))
+        settings, budget, count = sizer.settings, sizer.settings.max_tokens, len(window.rows)
         if budget is None:
             settings = replace(settings, batch_size=1)
         units = group(count, sizes and sizes.of_ids, settings, epoch, window.number)
         if not (sizes and budget) or is_within_budget(units, sizes.widest, budget):
-            return cls(window, units, None, ruler.needs.ids)
+            return cls(window, units, None, sizer.needs.ids)
         bounded = group(count, sizes.widest, settings, epoch, window.number)
-        return cls(window, bounded, units, ruler.needs.ids)
+        return cls(window, bounded, units, sizer.needs.ids)
 
     @property
     def is_on_old_plan(self) -> bool:
