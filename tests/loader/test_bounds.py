@@ -176,6 +176,59 @@ def test_a_masking_collator_is_not_sent_to_flattening():
 
 
 @needs_layout
+def test_an_appended_eos_counts(t5):
+    collator = fc.DataCollatorForSpanCorruption(t5, return_tensors="np", append_eos=True)
+    # So short a row loses one token and gains one sentinel.
+    batches = Loader([{"input_ids": [5, 6, 7]}] * 12, collator, max_tokens=12)
+    assert [batch.input_ids.shape for batch in batches] == [(3, 4)] * 4
+
+
+OBJECTIVES = {
+    "masked": functools.partial(fc.DataCollatorForLanguageModeling, seed=0, per_example=True),
+    "causal": functools.partial(fc.DataCollatorForLanguageModeling, mlm=False),
+    "token labels": fc.DataCollatorForTokenClassification,
+    "decoder only": fc.DataCollatorForSeq2Seq,
+}
+
+
+def documents(batch):
+    """Each one's ids, and its labels after the first, which a causal layout hides."""
+    lines = zip(batch.input_ids, batch.labels, strict=True)
+    for line, (ids, labels) in enumerate(lines):
+        marks = batch.get("segment_ids", batch.get("attention_mask"))[line]
+        for mark in set(marks.tolist()) - {0}:
+            yield ids[marks == mark].tolist(), labels[marks == mark][1:].tolist()
+
+
+@needs_layout
+@pytest.mark.parametrize("objective", OBJECTIVES)
+@pytest.mark.parametrize("container", CONTAINERS)
+@pytest.mark.parametrize(
+    ("limit", "capacity", "most"),
+    [
+        ({"max_tokens": 64}, None, 64),
+        ({"max_tokens": 64}, 16, 64),
+        ({"pack": 32}, None, 32),
+        ({"pack": 32}, 32, 32),
+        ({"pack": 32, "batch_size": 2}, 32, 64),
+        # Rows fill the lines in order, so a line may be half empty.
+        ({"pack": 32}, 16, 64),
+    ],
+)
+def test_a_packed_layout_gives_each_row_as_it_is_alone(objective, container, limit, capacity, most):
+    rows = [{"input_ids": list(range(5 + n, 7 + n + n * 5 % 13))} for n in range(40)]
+    if objective in ("token labels", "decoder only"):
+        rows = [row | {"labels": row["input_ids"][::-1]} for row in rows]
+    make = functools.partial(OBJECTIVES[objective], TOKENIZER, return_tensors="np")
+    collator = make(layout=fc.Packed(capacity=capacity, return_segment_ids=True))
+    batches = list(Loader(container(rows), collator, shuffle=True, **limit))
+    assert max(batch.input_ids.size for batch in batches) <= most
+    assert sorted(one for batch in batches for one in documents(batch)) == sorted(
+        one for row in rows for one in documents(make()([row]))
+    )
+
+
+@needs_layout
 def test_a_packed_layout_masks_packs():
     (batch,) = Loader([{"input_ids": list(range(5, 35))}] * 2, packed_masker(), pack=64)
     assert batch.position_ids.tolist() == [[*range(30), *range(30)]]

@@ -33,7 +33,7 @@ def needs_of(collator: CollateFn) -> Needs:
             # A user's subclass may lack our fields, or give them another meaning.
             if type(collator).__module__.startswith("fastcollate."):
                 raise
-    names = {kind.__name__ for kind in type(collator).__mro__} | {getattr(collator, "__name__", "")}
+    names = _names(collator)
     layout, objective = _layout(collator, names), _objective(collator, names)
     width, cut = _padding(collator, is_packed=layout == "packed")
     tokenizer = getattr(collator, "tokenizer", None)
@@ -65,11 +65,20 @@ def own_pad_values(collator: CollateFn) -> list[str]:
     return [name for name, value in pairs if value is not None]
 
 
+def added_tokens(collator: CollateFn) -> int:
+    """The most tokens by which a row may come out longer than it went in."""
+    collator = inspect.unwrap(collator)
+    return int(needs_of(collator).shortens and bool(getattr(collator, "append_eos", False)))
+
+
 def joining_advice(collator: CollateFn) -> str | None:
     """How to keep a padding collator's objective and join rows; `None` if there is no way."""
     collator = inspect.unwrap(collator)
     needs = needs_of(collator)
-    if hasattr(collator, "layout") and not needs.shortens:
+    # Span corruption and permutation take a `layout` only to refuse a packed one.
+    if needs.shortens or _PERMUTING in _names(collator):
+        return None
+    if hasattr(collator, "layout"):
         return "give it layout=fastcollate.Packed()"
     if hasattr(collator, "padding_free"):
         return "give it padding_free=True"
@@ -79,6 +88,10 @@ def joining_advice(collator: CollateFn) -> str | None:
     if needs.objective == "masked" or needs.has_choices:
         return None
     return "for a causal language model use DataCollatorWithFlattening"
+
+
+def _names(collator: CollateFn) -> set[str]:
+    return {kind.__name__ for kind in type(collator).__mro__} | {getattr(collator, "__name__", "")}
 
 
 def _layout(collator: CollateFn, names: set[str]) -> Literal["padded", "packed", "stacked"] | None:
