@@ -11,10 +11,11 @@ import numpy as np
 import torch
 
 from fastcollate.frameworks.batch import Batch
+from fastcollate.protocols import Column
 
 
 class Mover:
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: str | int | torch.device) -> None:
         try:
             self._device = torch.device(device)
         except (RuntimeError, TypeError) as error:
@@ -32,7 +33,7 @@ class Mover:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._device,)
 
-    def start(self, batch: Any) -> tuple[Any, Any]:
+    def start(self, batch: Any) -> tuple[Any, torch.cuda.Event | None]:
         """The batch on the device, and the event that marks the end of its copy."""
         if any(isinstance(leaf, np.ndarray) for leaf in _leaves(batch)):
             raise ValueError(
@@ -47,7 +48,7 @@ class Mover:
         with torch.cuda.stream(self._stream):
             return self._move(batch), self._stream.record_event()
 
-    def finish(self, batch: Any, copied: Any) -> Any:
+    def finish(self, batch: Any, copied: torch.cuda.Event | None) -> Any:
         """Makes the current stream, not the host, wait for the copy."""
         if copied is not None:
             stream = torch.cuda.current_stream(self._device)
@@ -69,7 +70,7 @@ class Mover:
         return moved
 
 
-def _moved(batch: Any, device: Any, non_blocking: bool) -> Any:
+def _moved(batch: Any, device: torch.device, non_blocking: bool) -> Any:
     if isinstance(batch, MutableMapping):
         # A copy, since a collator may hand back one of the data's own rows.
         moved = copy.copy(batch)
@@ -82,7 +83,7 @@ def _moved(batch: Any, device: Any, non_blocking: bool) -> Any:
     return Batch(whole=batch).to(device, non_blocking=non_blocking)["whole"]
 
 
-def _leaves(value: Any) -> Iterator[Any]:
+def _leaves(value: object) -> Iterator[Column]:
     if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _leaves(item)

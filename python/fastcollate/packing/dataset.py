@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, TypeVar, cast
 
+from fastcollate.errors import RowError
 from fastcollate.options import bounded
 from fastcollate.packing.settings import STRATEGIES, Settings
 
@@ -47,7 +48,7 @@ def pack_dataset(
         A dataset of the same kind and format, with one row for each pack.
 
     Raises:
-        ValueError: A row is null, or its per-token columns differ in length.
+        RowError: A row is null, or its per-token columns differ in length.
 
     Example:
         >>> from datasets import Dataset
@@ -67,7 +68,7 @@ def pack_dataset(
     return cast(DatasetT, _pack(dataset, settings, options))
 
 
-def _pack(dataset: Any, settings: Settings, options: dict[str, Any]) -> Any:
+def _pack(dataset: object, settings: Settings, options: dict[str, Any]) -> object:
     import datasets
 
     from fastcollate.packing.stored import pack_stored
@@ -89,6 +90,9 @@ def _pack(dataset: Any, settings: Settings, options: dict[str, Any]) -> Any:
     for split, rows in dataset.items():
         try:
             packed[split] = _pack(rows, settings, {**options, "cache_file_name": files.get(split)})
+        except RowError as error:
+            problem = f"{error._problem} (in the split {str(split)!r})"
+            raise RowError(problem, error.row, error.column) from None
         except ValueError as error:
             raise ValueError(f"split {str(split)!r}, {error}") from error
     return packed

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from fastcollate import _native
+from fastcollate.errors import RowError
+from fastcollate.sources.arrow import is_list
 
 _TOKEN_COLUMNS = frozenset({
     "labels", "attention_mask", "token_type_ids", "special_tokens_mask", "position_ids",
@@ -21,36 +23,36 @@ class Rows:
 
     Args:
         order: The table's row for each of ours, if they are a selection or a shuffle.
-        first_row: The number that errors give to our first row.
-        per_token: The per-token columns, if earlier rows of the same stream settled them.
+        earlier: If a stream had rows before these: whether each column that had values in them
+            is per token.
     """
 
     def __init__(
         self,
         table: pa.Table,
         order: NDArray[np.int64] | None = None,
-        first_row: int = 0,
-        per_token: Collection[str] | None = None,
+        earlier: Mapping[str, bool] | None = None,
     ) -> None:
         self.table = table
         self._order = order
-        self._first_row = first_row
         # One at a time: a table whose columns are chunked differently would be cut into shreds.
         self._columns = {
             name: _native.ArrowColumn(table.select([name])) for name in table.column_names
         }
-        lists = [field.name for field in table.schema if _is_list(field.type)]
+        lists = [field.name for field in table.schema if is_list(field.type)]
         self.ids = _ids_column(table.schema, lists)
         lengths = self._columns[self.ids].lengths()
         # Those of the rows that `order` leaves out too. A null row's -1 counts for none.
         self.table_tokens = int(lengths.sum()) + table[self.ids].null_count
         self.lengths = self._in_order(lengths)
         if (nulls := np.flatnonzero(self.lengths < 0)).size:
-            raise self._error(nulls[0], self.ids, "found None for the tokens; filter such rows out")
-        # In a window where a settled column is all None, it has no list type.
-        candidates = [name for name in table.column_names if name in (*lists, *(per_token or ()))]
+            raise RowError("found None for the tokens; filter such rows out", nulls[0], self.ids)
+        # In a window where a per-token column is all None, it has no list type.
+        lists += [name for name, is_per_token in (earlier or {}).items() if is_per_token]
         self.per_token = [
-            name for name in candidates if name == self.ids or self._is_per_token(name, per_token)
+            name
+            for name in table.column_names
+            if name == self.ids or (name in lists and self._is_per_token(name, earlier))
         ]
 
     def take_rows(self, name: str, rows: NDArray[np.int64]) -> pa.Array:
@@ -68,38 +70,38 @@ class Rows:
         if name == self.ids and values.null_count:
             token = values.is_null().index(True).as_py()
             row = rows[np.searchsorted(np.cumsum(lengths), token, side="right")]
-            raise self._error(row, name, "found None among the tokens; filter such rows out")
+            raise RowError("found None among the tokens; filter such rows out", row, name)
         return values
 
-    def _is_per_token(self, name: str, settled: Collection[str] | None) -> bool:
-        if settled is not None and name not in settled:
+    def _is_per_token(self, name: str, earlier: Mapping[str, bool] | None) -> bool:
+        was_per_token = None if earlier is None else earlier.get(name)
+        if was_per_token is False and name not in _TOKEN_COLUMNS:
             return False
         lengths = self._in_order(self._columns[name].lengths())
-        differing = np.flatnonzero(lengths != self.lengths)
-        if not differing.size:
-            return True
-        # A list of tags matches the tokens by chance now and then, but not in most rows.
-        if settled is None and name not in _TOKEN_COLUMNS:
-            has_tokens = self.lengths > 0
-            if 2 * np.count_nonzero(has_tokens[differing]) >= np.count_nonzero(has_tokens):
-                return False
-        row = differing[0]
-        found = "None" if lengths[row] < 0 else f"{lengths[row]} values"
-        problem = f"{found} for {self.lengths[row]} {self.ids}; align them, or remove the column"
-        raise self._error(row, name, problem)
+        if (differing := np.flatnonzero(lengths != self.lengths)).size:
+            # A list of tags matches the tokens by chance now and then, but not in most rows.
+            if not was_per_token and name not in _TOKEN_COLUMNS:
+                has_tokens = self.lengths > 0
+                if 2 * np.count_nonzero(has_tokens[differing]) >= np.count_nonzero(has_tokens):
+                    return False
+            row = differing[0]
+            found = "None" if lengths[row] < 0 else f"{lengths[row]} values"
+            remedy = "align them, or remove the column"
+            raise RowError(f"{found} for {self.lengths[row]} {self.ids}; {remedy}", row, name)
+        if earlier is not None and not was_per_token:
+            raise RowError(
+                "a value for each token, but earlier rows of the stream had no list there, and are "
+                "packed already; give every row a value for each token, or remove the column",
+                0,
+                name,
+            )
+        return True
 
     def _in_order(self, lengths: NDArray[np.int64]) -> NDArray[np.int64]:
         return lengths if self._order is None else lengths[self._order]
 
     def _in_table(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
         return rows if self._order is None else self._order[rows]
-
-    def _error(self, row: int, name: str, problem: str) -> ValueError:
-        return ValueError(f"row {self._first_row + row}, column {name!r}: {problem}")
-
-
-def _is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
 def _ids_column(schema: pa.Schema, lists: list[str]) -> str:
@@ -108,8 +110,8 @@ def _ids_column(schema: pa.Schema, lists: list[str]) -> str:
         raise ValueError(f"none of the columns {schema.names} holds lists; tokenize the rows first")
     name = "input_ids" if "input_ids" in schema.names else lists[0]
     kind = schema.field(name).type
-    if name not in lists or (name == "input_ids" and _is_list(kind.value_type)):
-        raise ValueError(f"column {name!r}: found {kind}; give each row one flat list of tokens")
+    if name not in lists or (name == "input_ids" and is_list(kind.value_type)):
+        raise RowError(f"found {kind}; give each row one flat list of tokens", None, name)
     if name != "input_ids" and pa.types.is_struct(kind.value_type):
         raise ValueError(
             f"there is no 'input_ids', and {name!r} is {kind}; tokenize the rows first"
