@@ -1,11 +1,12 @@
 import copy
 import pickle
+from collections import UserDict
 
 import numpy as np
 import pytest
 
 import fastcollate as fc
-from reference import values
+from reference import assert_same, values
 from tiny import TOKENIZER
 
 ROWS = [
@@ -53,3 +54,47 @@ def test_every_column_has_its_own_aligned_writable_memory():
         assert array.ctypes.data % 64 == 0
         assert array.flags.c_contiguous
         assert array.flags.writeable
+
+
+@pytest.mark.parametrize("kind", [dict, UserDict, fc.Batch])
+def test_a_union_stays_a_batch(kind):
+    batch, other = fc.Batch(a=1, b=2), kind(b=3, c=4)
+    assert (batch | other).c == 4
+    assert list((batch | other).items()) == [("a", 1), ("b", 3), ("c", 4)]
+    assert ({"b": 3, "c": 4} | batch).b == 2
+    assert batch == {"a": 1, "b": 2}
+    same = batch
+    same |= other
+    assert (same is batch, batch.b) == (True, 3)
+    with pytest.raises(TypeError):
+        batch | 1
+
+
+@pytest.mark.parametrize("adds_axis", [False, True])
+def test_conversion_gives_what_a_batch_encoding_gives(framework, adds_axis):
+    transformers = pytest.importorskip("transformers")
+    columns = {"ids": [[7, 8], [9, 0]], "score": [0.5, 1.0], "keep": [True, False]}
+    columns |= {"arrays": [np.arange(2)] * 2, "array": np.arange(2)}
+    batch, kind = fc.Batch(columns), transformers.TensorType(framework)
+    assert batch.convert_to_tensors() == columns
+    assert batch.convert_to_tensors(kind, adds_axis) is batch
+    assert_same(batch, transformers.BatchEncoding(columns).convert_to_tensors(kind, adds_axis))
+
+
+def test_conversion_keeps_text_and_reaches_nested_batches(framework):
+    batch = fc.Batch(text=["a"], none=None, empty=[[]], query=fc.Batch(ids=[[7]]))
+    batch.convert_to_tensors(framework)
+    assert (len(batch.text), batch.none, tuple(batch.query.ids.shape)) == (1, None, (1, 1))
+    assert np.asarray(batch.empty).dtype.kind == "i"
+
+
+def test_a_ragged_column_is_converted_once_it_is_padded(framework):
+    batch = fc.Batch(first=[1, 2], ids=[[7, 8], [9]])
+    if framework == "np":
+        assert [row.tolist() for row in batch.copy().convert_to_tensors("np").ids] == batch.ids
+    else:
+        with pytest.raises(fc.RowError, match=r"(?s)column 'ids'.*fastcollate\.pad"):
+            batch.convert_to_tensors(framework)
+    assert type(batch.first) is list
+    batch["ids"] = fc.pad(batch.ids)
+    assert np.asarray(batch.convert_to_tensors(framework).ids).tolist() == [[7, 8], [9, 0]]

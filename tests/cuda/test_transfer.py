@@ -34,11 +34,11 @@ def tensors(batch):
     return [column for column in batch.values() if isinstance(column, torch.Tensor)]
 
 
-def test_pinning_puts_every_tensor_in_one_pinned_block():
+def test_pinning_puts_every_tensor_in_the_pinned_block_of_its_dtype():
     pinned = collate().pin_memory()
     assert values(pinned) == values(collate())
     assert all(column.is_pinned() for column in tensors(pinned))
-    assert len({column.untyped_storage().data_ptr() for column in tensors(pinned)}) == 1
+    assert len({column.untyped_storage().data_ptr() for column in tensors(pinned)}) == 3
 
 
 @pytest.mark.parametrize("pin", [False, True])
@@ -53,14 +53,22 @@ def test_a_batch_arrives_whole_and_its_strings_stay(pin, multiple, device):
 
 
 @pytest.mark.parametrize("pin", [False, True])
-def test_there_is_one_copy_and_it_is_from_pinned_memory(pin):
+def test_there_is_one_copy_for_each_dtype_and_it_is_from_pinned_memory(pin):
     batch = collate().pin_memory() if pin else collate()
     collate().to("cuda")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         batch.to("cuda", non_blocking=True)
         torch.cuda.synchronize()
     copies = [event.name for event in profile.events() if event.name.startswith("Memcpy")]
-    assert copies == ["Memcpy HtoD (Pinned -> Device)"]
+    assert copies == ["Memcpy HtoD (Pinned -> Device)"] * 3
+
+
+def test_a_blocking_move_pins_nothing():
+    batch = collate()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        batch.to("cuda")
+    copies = {event.name for event in profile.events() if event.name.startswith("Memcpy")}
+    assert copies == {"Memcpy HtoD (Pageable -> Device)"}
 
 
 @pytest.mark.parametrize("is_side_stream", [False, True])
@@ -92,7 +100,7 @@ def test_edits_made_after_pinning_arrive(edit):
 
 
 def test_editing_one_column_on_the_device_leaves_the_others_and_their_gradients():
-    batch = collate().to("cuda")
+    batch = collate().to("cuda", non_blocking=True)
     weight = torch.ones(1, device="cuda", requires_grad=True)
     loss = (weight * batch["input_ids"]).sum()
     for name in ("token_type_ids", "attention_mask", "labels"):
@@ -102,11 +110,12 @@ def test_editing_one_column_on_the_device_leaves_the_others_and_their_gradients(
 
 
 def test_a_batch_on_the_device_can_be_saved_compiled_and_moved_back():
-    batch = collate().to("cuda")
-    file = io.BytesIO()
-    torch.save(batch, file)
-    file.seek(0)
-    assert values(torch.load(file)) == values(collate())
+    batch = collate().to("cuda", non_blocking=True)
+    for saved in (batch, dict(batch)):
+        file = io.BytesIO()
+        torch.save(saved, file)
+        file.seek(0)
+        assert values(torch.load(file)) == values(collate())
     assert (
         torch.compile(lambda b: (b["input_ids"] * b["attention_mask"]).sum(), fullgraph=True)(batch)
         == 20
@@ -126,7 +135,6 @@ def test_a_loader_pins_the_batch_that_a_lambda_unwraps(workers):
     batches = list(loader)
     assert len(batches) == 5
     for batch in batches:
-        assert batch["labels"].untyped_storage().data_ptr() == batch["input_ids"].data_ptr()
         assert batch["labels"].is_pinned()
         assert values(batch.to("cuda", non_blocking=True)) == values(collate())
 

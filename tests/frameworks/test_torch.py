@@ -1,5 +1,7 @@
 import io
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -27,6 +29,13 @@ def rows(count, length=20):
         }
         for n in range(count)
     ]
+
+
+def saved_and_loaded(batch):
+    file = io.BytesIO()
+    torch.save(batch, file)
+    file.seek(0)
+    return torch.load(file)
 
 
 def assert_independent(batch):
@@ -71,6 +80,7 @@ def test_small_and_large_batches_leave_a_worker_unchanged(method, persistent, pi
                 expected.pop("text"),
             )
             torch.testing.assert_close(batch, expected, rtol=0, atol=0)
+            assert_same(saved_and_loaded(dict(batch)), expected)
             assert_independent(batch)
 
 
@@ -109,47 +119,83 @@ def test_columns_in_a_block_are_aligned_apart_and_can_be_saved(multiple):
         {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"]} | batch
     )
     tensors = torch_block.plain_tensors(batch)
-    block, plan = torch_block.pack(tensors, torch_block.shared)
-    blocked = fc.Batch(torch_block.views(block, plan))
+    blocks = torch_block.pack(tensors, torch_block.shared)
+    blocked = fc.Batch(tensors | torch_block.views(blocks))
     assert_same(blocked, tensors)
-    end = 0
-    for column in blocked.values():
-        start = column.data_ptr() - block.data_ptr()
-        assert start % 64 == 0
-        assert end <= start < end + 64
-        end = start + column.nbytes
-    assert end <= block.nbytes
-    file = io.BytesIO()
-    torch.save(blocked, file)
-    file.seek(0)
-    assert_same(torch.load(file), tensors)
+    assert [plan.dtype for _, plan in blocks] == [torch.int64, torch.bool, torch.float32]
+    for memory, plan in blocks:
+        end = 0
+        for slot in plan.slots:
+            start = blocked[slot.name].data_ptr() - memory.data_ptr()
+            assert start % 64 == 0
+            assert end <= start < end + 64
+            end = start + blocked[slot.name].nbytes
+        assert end <= memory.nbytes
+    assert_same(saved_and_loaded(blocked), tensors)
+    assert_same(saved_and_loaded(dict(blocked)), tensors)
     assert_independent(blocked)
     assert_independent(batch)
 
 
+@pytest.fixture
+def pinnings(monkeypatch):
+    """The path to a GPU, with shared memory for the pinned kind and the CPU for the device."""
+    names = []
+
+    def allocate(plan):
+        names.extend(slot.name for slot in plan.slots)
+        return torch_block.shared(plan)
+
+    monkeypatch.setattr(torch_block, "_pinned", allocate)
+    monkeypatch.setattr(torch_block, "_cuda", torch.device)
+    monkeypatch.setattr(torch.Tensor, "is_pinned", torch.Tensor.is_shared)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.share_memory_)
+    return names
+
+
 @pytest.mark.parametrize(
-    ("edit", "packs"),
+    ("edit", "pinned_later"),
     [
-        (lambda batch: batch["input_ids"].add_(1), 1),
-        (lambda batch: batch.update(extra=torch.ones(2), empty=torch.ones(0)), 1),
-        (lambda batch: batch["input_ids"].t_(), 2),
-        (lambda batch: batch.update(labels=torch.arange(3)), 2),
-        (lambda batch: batch.pop("labels"), 2),
+        (lambda batch: batch["input_ids"].add_(1), []),
+        (lambda batch: batch.update(extra=torch.ones(2), empty=torch.ones(0)), ["extra"]),
+        (lambda batch: batch["input_ids"].t_(), []),
+        (lambda batch: batch.update(labels=torch.arange(3)), ["labels"]),
+        (lambda batch: batch.pop("labels"), []),
     ],
 )
-def test_a_pinned_block_is_moved_as_it_is_unless_its_columns_changed(monkeypatch, edit, packs):
-    """The path to a GPU, with shared memory for the pinned kind and the CPU for the device."""
-    plans = []
-    monkeypatch.setattr(
-        torch_block, "_pinned", lambda plan: plans.append(plan) or torch_block.shared(plan)
-    )
-    monkeypatch.setattr(torch_block, "_cuda", torch.device)
+def test_edits_after_pinning_arrive_and_nothing_is_pinned_twice(pinnings, edit, pinned_later):
     collator = fc.DataCollatorWithPadding(TOKENIZER, pad_to_multiple_of=8)
-    batch, expected = collator(rows(3)).pin_memory(), collator(rows(3))
+    batch, expected = collator(rows(3)).pin_memory().pin_memory(), collator(rows(3))
     edit(batch)
     edit(expected)
     assert_same(batch.to("cpu", non_blocking=True), expected)
-    assert len(plans) == packs
+    assert pinnings == ["input_ids", "attention_mask", "keep", "labels", *pinned_later]
+    assert_same(saved_and_loaded(dict(batch)), expected)
+
+
+def test_tensors_that_were_pinned_one_by_one_are_not_copied_again(pinnings):
+    batch = fc.Batch(ids=torch.arange(3).pin_memory(), labels=torch.arange(3))
+    batch.to("cpu", non_blocking=True)
+    assert pinnings == ["labels"]
+
+
+def test_a_blocking_move_pins_nothing(pinnings):
+    collator = fc.DataCollatorWithPadding(TOKENIZER)
+    assert_same(collator(rows(3)).to("cpu"), collator(rows(3)))
+    assert pinnings == []
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "import torch, fastcollate",
+        "import fastcollate, torch; torch.serialization.add_safe_globals([fastcollate.Batch])",
+    ],
+)
+def test_a_fresh_process_loads_a_saved_batch(start, tmp_path):
+    torch.save(fc.Batch(ids=torch.arange(2)), tmp_path / "batch.pt")
+    code = f"{start}; print(torch.load('batch.pt', weights_only=True).ids.tolist())"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path).strip() == b"[0, 1]"
 
 
 def test_to_moves_in_place_and_leaves_strings():

@@ -6,15 +6,22 @@ import sys
 from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from fastcollate.frameworks.conversion import converted
+from fastcollate.protocols import Column
+
+if TYPE_CHECKING:
+    from fastcollate.frameworks.torch_block import Device
 
 
 @cache
-def _torch_block() -> Any:
+def _torch_block() -> ModuleType:
     return import_module("fastcollate.frameworks.torch_block")
 
 
-class Batch(dict[str, Any]):
+class Batch(dict[str, Column]):
     """A dict of columns that also has the conveniences of transformers' `BatchEncoding`.
 
     >>> batch = Batch({"input_ids": [[7, 8], [9, 0]]})
@@ -30,17 +37,17 @@ class Batch(dict[str, Any]):
         return self
 
     @data.setter
-    def data(self, columns: Mapping[str, Any]) -> None:
+    def data(self, columns: Mapping[str, Column]) -> None:
         columns = dict(columns)
         self.clear()
         self.update(columns)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Column:
         if name in self:
             return self[name]
         raise AttributeError(f"the batch has no column or attribute {name!r}")
 
-    def __getitem__(self, key: str | slice) -> Any:
+    def __getitem__(self, key: str | slice) -> Column:
         if isinstance(key, slice):
             return {name: column[key] for name, column in self.items()}
         return super().__getitem__(key)
@@ -50,25 +57,43 @@ class Batch(dict[str, Any]):
 
     __copy__ = copy
 
-    def to(self, device: Any, *, non_blocking: bool = False) -> Batch:
+    def __or__(self, other: Mapping[str, Column]) -> Batch:  # type: ignore[override]
+        return type(self)({**self, **other}) if isinstance(other, Mapping) else NotImplemented
+
+    def __ror__(self, other: Mapping[str, Column]) -> Batch:  # type: ignore[override]
+        return type(self)({**other, **self}) if isinstance(other, Mapping) else NotImplemented
+
+    def convert_to_tensors(
+        self, tensor_type: str | None = None, prepend_batch_axis: bool = False
+    ) -> Batch:
+        """Makes the columns tensors of `"pt"`, `"np"`, `"tf"` or `"jax"`, and returns the batch.
+
+        >>> Batch({"input_ids": [7, 8]}).convert_to_tensors("np", prepend_batch_axis=True)
+        {'input_ids': array([[7, 8]])}
+        """
+        if tensor_type is not None:
+            self.update(converted(self, tensor_type, prepend_batch_axis))
+        return self
+
+    def to(self, device: Device, *, non_blocking: bool = False) -> Batch:
         """Moves the torch tensors to `device` in place, and returns the batch.
 
-        For a CUDA device all of them travel in one pinned block, on the current stream.
+        With `non_blocking`, those of one dtype go to a CUDA device in one pinned block.
         """
-        block = self.__dict__.pop("_block", None)
-        self.update(_torch_block().move(self, block, device, non_blocking))
+        blocks = self.__dict__.pop("_blocks", ())
+        self.update(_torch_block().move(self, blocks, device, non_blocking))
         return self
 
     def pin_memory(self) -> Batch:
-        """A batch whose torch tensors lie in one block of pinned memory."""
-        columns, block = _torch_block().pin(self)
+        """A batch whose torch tensors lie in pinned memory, in one block for each dtype."""
+        columns, blocks = _torch_block().pin(self, vars(self).get("_blocks", ()))
         pinned = type(self)(columns)
-        vars(pinned).update(vars(self), _block=block)
+        vars(pinned).update(vars(self), _blocks=blocks)
         return pinned
 
     def _attributes(self) -> dict[str, Any] | None:
         """What users have set on the batch besides its columns."""
-        return {name: value for name, value in vars(self).items() if name != "_block"} or None
+        return {name: value for name, value in vars(self).items() if name != "_blocks"} or None
 
     def __reduce__(self) -> tuple[Any, ...]:
         columns = _torch_block().separate(self) if sys.modules.get("torch") else dict(self)

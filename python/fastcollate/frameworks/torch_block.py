@@ -1,16 +1,24 @@
-"""Lays a batch's tensors out in one block, so that one transfer moves them all."""
+"""Lays a batch's tensors out in one block for each dtype, so that one transfer moves many.
+
+`torch.save` refuses a storage that holds several dtypes. Slices of one storage would get past it,
+but CUDA's allocators don't know a slice, and would reuse its memory during a copy.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from itertools import takewhile
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
+
+from fastcollate.protocols import Column, Columns
+
+Device: TypeAlias = torch.device | str | int
 
 ALIGNMENT = 64
 _CPU = torch.device("cpu")
@@ -22,9 +30,8 @@ _PLAIN_DTYPES |= {torch.float16, torch.float32, torch.float64}
 
 class Slot(NamedTuple):
     name: str
-    dtype: Any
     shape: tuple[int, ...]
-    # In bytes.
+    # In elements.
     start: int
 
 
@@ -32,11 +39,11 @@ class Plan(NamedTuple):
     """Where tensors lie in a block.
 
     Making a tensor costs a third of what a small copy to the GPU does. So the block takes the
-    dtype and the width of the first columns, and one call splits off all that are alike.
+    width of the first columns, and one call splits off all that are alike.
     """
 
     slots: tuple[Slot, ...]
-    dtype: Any
+    dtype: torch.dtype
     shape: tuple[int, ...]
     # How many slots come from the split, and the rows of each part of it.
     alike: int
@@ -44,11 +51,11 @@ class Plan(NamedTuple):
 
 
 class Block(NamedTuple):
-    memory: Any
+    memory: torch.Tensor
     plan: Plan
 
 
-def plain_tensors(columns: Mapping[str, Any]) -> dict[str, Any]:
+def plain_tensors(columns: Mapping[str, Column]) -> dict[str, torch.Tensor]:
     """The columns that are nothing but numbers in the host's memory."""
     return {
         name: column
@@ -64,68 +71,76 @@ def plain_tensors(columns: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @lru_cache(maxsize=1024)
-def _plan(columns: tuple[tuple[str, Any, tuple[int, ...]], ...]) -> Plan:
-    slots, size = [], 0
-    for name, dtype, shape in columns:
-        slots.append(Slot(name, dtype, tuple(shape), size))
-        size += -(-prod(shape) * dtype.itemsize // ALIGNMENT) * ALIGNMENT
-    _, dtype, shape, _ = slots[0]
-    first = prod(shape) * dtype.itemsize
-    if first % ALIGNMENT:
-        return Plan(tuple(slots), torch.uint8, (size,), 0, ())
-    alike = len(list(takewhile(lambda slot: (slot.dtype, slot.shape) == (dtype, shape), slots)))
-    rows = -(-size // (first // shape[0]))
+def _plan(dtype: torch.dtype, columns: tuple[tuple[str, tuple[int, ...]], ...]) -> Plan:
+    slots, size, step = [], 0, ALIGNMENT // dtype.itemsize
+    for name, shape in columns:
+        slots.append(Slot(name, tuple(shape), size))
+        size += -(-prod(shape) // step) * step
+    shape = slots[0].shape
+    if prod(shape) % step:
+        return Plan(tuple(slots), dtype, (size,), 0, ())
+    alike = len(list(takewhile(lambda slot: slot.shape == shape, slots)))
+    rows = -(-size // prod(shape[1:]))
     rest = rows - alike * shape[0]
     return Plan(
         tuple(slots), dtype, (rows, *shape[1:]), alike, (shape[0],) * alike + (rest,) * (rest > 0)
     )
 
 
-def pack(tensors: Mapping[str, Any], allocate: Callable[[Plan], Any]) -> Block:
-    """Copies one or more of `plain_tensors` into a new block."""
-    plan = _plan(tuple([(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()]))
-    memory = allocate(plan)
-    address = memory.data_ptr()
-    for slot, tensor in zip(plan.slots, tensors.values(), strict=True):
-        # Sound because the plan was made for these sizes. torch's copy would need a tensor for
-        # each slot, and would wake its thread pool.
-        source = tensor.contiguous()
-        ctypes.memmove(address + slot.start, source.data_ptr(), source.nbytes)
-    return Block(memory, plan)
+def pack(
+    tensors: Mapping[str, torch.Tensor], allocate: Callable[[Plan], torch.Tensor]
+) -> list[Block]:
+    """Copies `plain_tensors` into new blocks."""
+    shapes: dict[torch.dtype, list[tuple[str, tuple[int, ...]]]] = {}
+    for name, tensor in tensors.items():
+        shapes.setdefault(tensor.dtype, []).append((name, tensor.shape))
+    blocks = []
+    for dtype, columns in shapes.items():
+        plan = _plan(dtype, tuple(columns))
+        memory = allocate(plan)
+        address = memory.data_ptr()
+        for name, _, start in plan.slots:
+            # Sound because the plan was made for these sizes. torch's copy would need a tensor for
+            # each slot, and would wake its thread pool.
+            source = tensors[name].contiguous()
+            ctypes.memmove(address + start * dtype.itemsize, source.data_ptr(), source.nbytes)
+        blocks.append(Block(memory, plan))
+    return blocks
 
 
-def views(memory: Any, plan: Plan) -> dict[str, Any]:
+def views(blocks: Iterable[Block]) -> dict[str, torch.Tensor]:
     """A tensor for each slot.
 
     Ordinary slices would share one version counter, so that editing one column in place would
     break `backward()` through another. `unsafe_split_with_sizes` and `.data` give each its own.
     """
-    parts = memory.unsafe_split_with_sizes(plan.parts) if plan.alike else ()
-    tensors = {plan.slots[at].name: parts[at] for at in range(plan.alike)}
-    for name, dtype, shape, start in plan.slots[plan.alike :]:
-        blank = memory.data if dtype is plan.dtype else memory.new_empty(0, dtype=dtype)
-        tensors[name] = blank.set_(memory.untyped_storage(), start // dtype.itemsize, shape)
+    tensors = {}
+    for memory, plan in blocks:
+        parts = memory.unsafe_split_with_sizes(plan.parts) if plan.alike else ()
+        tensors |= {plan.slots[at].name: parts[at] for at in range(plan.alike)}
+        for name, shape, start in plan.slots[plan.alike :]:
+            tensors[name] = memory.data.set_(memory.untyped_storage(), start, shape)
     return tensors
 
 
-def shared(plan: Plan) -> Any:
+def shared(plan: Plan) -> torch.Tensor:
     storage = torch.UntypedStorage._new_shared(prod(plan.shape) * plan.dtype.itemsize)
     return torch.empty(0, dtype=plan.dtype, device="cpu").set_(storage, 0, plan.shape)
 
 
-def _pinned(plan: Plan) -> Any:
+def _pinned(plan: Plan) -> torch.Tensor:
     return torch.empty(plan.shape, dtype=plan.dtype, device=_CPU, pin_memory=True)
 
 
-def _holds(block: Block, columns: Mapping[str, Any]) -> bool:
+def _holds(block: Block, columns: Mapping[str, Column]) -> bool:
     """Whether the block's tensors are still these columns. Users may replace or reshape any."""
-    address = block.memory.data_ptr()
-    for name, dtype, shape, start in block.plan.slots:
-        column: Any = columns.get(name)
+    address, dtype = block.memory.data_ptr(), block.plan.dtype
+    for name, shape, start in block.plan.slots:
+        column: Column = columns.get(name)
         if not (
             type(column) is torch.Tensor
             and column.layout is torch.strided
-            and column.data_ptr() == address + start
+            and column.data_ptr() == address + start * dtype.itemsize
             and column.dtype is dtype
             and column.shape == shape
             and column.is_contiguous()
@@ -135,7 +150,17 @@ def _holds(block: Block, columns: Mapping[str, Any]) -> bool:
     return True
 
 
-def _apply(columns: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+def _pin_rest(columns: Mapping[str, Column], blocks: list[Block]) -> list[Block]:
+    """`blocks`, and new ones for the other tensors that are not pinned.
+
+    Before torch 2.11, a DataLoader pins a batch tensor by tensor, and so in no block of ours.
+    """
+    held = {slot.name for block in blocks for slot in block.plan.slots}
+    rest = plain_tensors({name: column for name, column in columns.items() if name not in held})
+    return blocks + pack({name: one for name, one in rest.items() if not one.is_pinned()}, _pinned)
+
+
+def _apply(columns: Column, method: str, *args: Any, **kwargs: Any) -> Column:
     """Calls a method on whatever has it, inside dicts and lists too."""
     if callable(getattr(columns, method, None)):
         return getattr(columns, method)(*args, **kwargs)
@@ -146,46 +171,47 @@ def _apply(columns: Any, method: str, *args: Any, **kwargs: Any) -> Any:
     return columns
 
 
-def pin(columns: Mapping[str, Any]) -> tuple[dict[str, Any], Block | None]:
-    tensors = plain_tensors(columns)
-    block = pack(tensors, _pinned) if tensors else None
-    pinned = views(*block) if block else {}
+def pin(columns: Mapping[str, Column], blocks: Iterable[Block]) -> tuple[Columns, list[Block]]:
+    """The columns in pinned memory, and their blocks. `blocks` are from an earlier call."""
+    blocks = _pin_rest(columns, [block for block in blocks if _holds(block, columns)])
+    pinned = views(blocks)
     others = {name: _apply(columns[name], "pin_memory") for name in columns if name not in pinned}
-    return {**columns, **pinned, **others}, block
+    return {**columns, **pinned, **others}, blocks
 
 
 def move(
-    columns: Mapping[str, Any], block: Block | None, device: Any, non_blocking: bool
-) -> dict[str, Any]:
-    """The columns on `device`. `block` is the pinned one that they were put in, if any."""
+    columns: Mapping[str, Column], blocks: Iterable[Block], device: Device, non_blocking: bool
+) -> Columns:
+    """The columns on `device`. `blocks` are those that `pin` put them in."""
     if isinstance(device, torch.dtype):
         warnings.warn("Batch.to takes a device; the dtypes stay as they are", stacklevel=3)
         return {}
     moved = {}
     if (cuda := _cuda(device)) is not None:
-        if block is None or not _holds(block, columns):
-            tensors = plain_tensors(columns)
-            block = pack(tensors, _pinned) if tensors else None
-        if block is not None:
-            # torch's allocator keeps the pinned block from reuse until this copy has run.
-            moved = views(block.memory.to(cuda, non_blocking=non_blocking), block.plan)
-    if len(moved) < len(columns):
-        for name, column in columns.items():
-            if name not in moved:
-                moved[name] = _apply(column, "to", device=device, non_blocking=non_blocking)
+        blocks = [block for block in blocks if _holds(block, columns)]
+        # Only a copy that the host does not wait for needs pinned memory.
+        if non_blocking:
+            blocks = _pin_rest(columns, blocks)
+        # torch's allocator keeps a pinned block from reuse until its copy has run.
+        moved = views(
+            Block(memory.to(cuda, non_blocking=non_blocking), plan) for memory, plan in blocks
+        )
+    for name, column in columns.items():
+        if name not in moved:
+            moved[name] = _apply(column, "to", device=device, non_blocking=non_blocking)
     return moved
 
 
 @lru_cache(maxsize=64)
-def _cuda(device: Any) -> Any:
+def _cuda(device: Device) -> torch.device | None:
     parsed = torch.device(device)
     return parsed if parsed.type == "cuda" else None
 
 
-def separate(columns: Mapping[str, Any]) -> dict[str, Any]:
-    """Copies tensors out of their block, since `torch.save` refuses a storage of mixed dtypes."""
+def separate(columns: Mapping[str, Column]) -> Columns:
+    """Copies tensors out of their block, since pickle would store all of it with each."""
 
-    def is_in_block(column: Any) -> bool:
+    def is_in_block(column: Column) -> bool:
         is_dense = type(column) is torch.Tensor and column.layout is torch.strided
         return is_dense and column.is_leaf and column.untyped_storage().nbytes() > column.nbytes
 

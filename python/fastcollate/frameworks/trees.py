@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from fastcollate.frameworks.batch import Batch
+from fastcollate.protocols import Column
 
 
-def _flatten(batch: Batch) -> tuple[list[Any], tuple[str, ...]]:
+def _flatten(batch: Batch) -> tuple[list[Column], tuple[str, ...]]:
     """Sorted, as JAX and Keras sort a dict, so that the order of keys causes no new trace."""
     names = tuple(sorted(batch))
     return [batch[name] for name in names], names
 
 
-def _rebuild(names: Iterable[str], columns: Iterable[Any]) -> Batch:
+def _rebuild(names: Iterable[str], columns: Iterable[Column]) -> Batch:
     return Batch(zip(names, columns, strict=True))
 
 
@@ -40,7 +40,7 @@ def _torch() -> None:
 def _jax() -> None:
     from jax import tree_util
 
-    def with_keys(batch: Batch) -> tuple[list[Any], tuple[str, ...]]:
+    def with_keys(batch: Batch) -> tuple[list[Column], tuple[str, ...]]:
         _, names = _flatten(batch)
         return [(tree_util.DictKey(name), batch[name]) for name in names], names
 
@@ -63,3 +63,7 @@ def register() -> None:
         # Of two threads, only one gets the function.
         if sys.modules.get(module) and (register_with := _pending.pop(module, None)):
             register_with()
+
+
+# `torch.load` takes only the classes that it was told of, and may come before any collation.
+register()

@@ -2,29 +2,38 @@
 
 torch sends each tensor as a file of shared memory, which costs far more than collating it and holds
 a file descriptor for as long as the tensor lives. So small batches go through the pipe as bytes,
-and large ones in one shared block.
+and large ones in a shared block for each dtype.
 """
 
 from __future__ import annotations
 
 import sys
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 from fastcollate import _native
 from fastcollate.frameworks import handover
 from fastcollate.frameworks.batch import Batch
+from fastcollate.protocols import Columns
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fastcollate.frameworks.torch_block import Block
+
+# The arguments of `_native.unshrink` for each column.
+Shrunk: TypeAlias = dict[str, tuple[bytes, int, str, tuple[int, ...]]]
 
 # The most bytes, after shrinking, that are faster through the pipe than through shared memory.
 PIPE_LIMIT = 1 << 20
 
 
-def send(batch: Batch) -> tuple[dict[str, Any], dict[str, tuple[Any, ...]], Any]:
-    """The columns that pickle as they are, the tensors sent as bytes, and those in a block."""
+def send(batch: Batch) -> tuple[Columns, Shrunk, list[Block]]:
+    """The columns that pickle as they are, the tensors sent as bytes, and those in blocks."""
     if not sys.modules.get("torch"):
-        return dict(batch), {}, None
+        return dict(batch), {}, []
     from fastcollate.frameworks import torch_block
 
     tensors = torch_block.plain_tensors(batch)
@@ -32,11 +41,11 @@ def send(batch: Batch) -> tuple[dict[str, Any], dict[str, tuple[Any, ...]], Any]
     shrunk = _shrink(tensors)
     if shrunk is None:
         return others, {}, torch_block.pack(tensors, torch_block.shared)
-    return others, shrunk, None
+    return others, shrunk, []
 
 
-def _shrink(tensors: dict[str, Any]) -> dict[str, tuple[Any, ...]] | None:
-    shrunk: dict[str, tuple[Any, ...]] = {}
+def _shrink(tensors: dict[str, Tensor]) -> Shrunk | None:
+    shrunk: Shrunk = {}
     room = PIPE_LIMIT
     for name, tensor in tensors.items():
         array = tensor.numpy()
@@ -48,16 +57,16 @@ def _shrink(tensors: dict[str, Any]) -> dict[str, tuple[Any, ...]] | None:
     return shrunk if room >= 0 else None
 
 
-def receive(columns: dict[str, Any], shrunk: dict[str, tuple[Any, ...]], block: Any) -> Batch:
+def receive(columns: Columns, shrunk: Shrunk, blocks: list[Block]) -> Batch:
     handover.introduce()
     batch = Batch(columns)
     if shrunk:
         wrap = handover.wrapper("pt")
         batch.update({name: wrap(_native.unshrink(*column)) for name, column in shrunk.items()})
-    if block is not None:
+    if blocks:
         from fastcollate.frameworks.torch_block import views
 
-        batch.update(views(*block))
+        batch.update(views(blocks))
     return batch
 
 
