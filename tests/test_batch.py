@@ -81,6 +81,13 @@ def test_conversion_gives_what_a_batch_encoding_gives(framework, adds_axis):
     assert_same(batch, transformers.BatchEncoding(columns).convert_to_tensors(kind, adds_axis))
 
 
+def test_conversion_names_the_frameworks_that_it_knows():
+    batch = fc.Batch(ids=[7])
+    with pytest.raises(ValueError, match="must be 'pt', 'np', 'tf' or 'jax', not 'numpy'"):
+        batch.convert_to_tensors("numpy")
+    assert batch.convert_to_tensors("np").ids.shape == (1,)
+
+
 def test_conversion_keeps_text_and_reaches_nested_batches(framework):
     batch = fc.Batch(text=["a"], none=None, empty=[[]], query=fc.Batch(ids=[[7]]))
     batch.convert_to_tensors(framework)

@@ -209,6 +209,13 @@ def test_to_moves_in_place_and_leaves_strings():
     )
 
 
+def test_to_takes_no_dtype():
+    batch = fc.Batch(ids=torch.arange(2))
+    with pytest.warns(UserWarning, match="takes a device"):
+        assert batch.to(torch.float16).ids.dtype == torch.int64
+    assert batch.to("meta").ids.is_meta
+
+
 def test_a_batch_goes_into_torch_compile_and_tree_map():
     batch = fc.DataCollatorWithPadding(TOKENIZER)([[7, 8], [9]])
     step = torch.compile(

@@ -6,13 +6,13 @@ import sys
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
 from fastcollate.frameworks import trees
 from fastcollate.frameworks.batch import Batch
-from fastcollate.protocols import Framework
+from fastcollate.protocols import Array, Column, Columns, Framework
 
 # For each value of `return_tensors`: the module that it needs, which is also the name to install.
 _MODULES = {"pt": "torch", "np": "numpy", "tf": "tensorflow", "jax": "jax"}
@@ -29,7 +29,7 @@ def name_of(return_tensors: object) -> Framework:
 
 
 @cache
-def wrapper(framework: str) -> Callable[[Any], Any]:
+def wrapper(framework: str) -> Callable[[Array], Column]:
     """The function that makes the framework's tensor from an array, on the same memory."""
     # Before any import: one that a fork interrupts leaves its lock held in the child.
     if framework == "np":
@@ -44,7 +44,7 @@ def wrapper(framework: str) -> Callable[[Any], Any]:
             f"return_tensors={framework!r} needs {module}: run `pip install {module}`, "
             "or pass return_tensors='np'"
         ) from error
-    wrap: Callable[[Any], Any] = import_module(f"{__package__}.{module}").wrap
+    wrap: Callable[[Array], Column] = import_module(f"{__package__}.{module}").wrap
     return wrap
 
 
@@ -62,7 +62,7 @@ def introduce() -> None:
         _modules_seen = len(sys.modules)
 
 
-def deliver(columns: dict[str, Any], framework: str) -> Batch:
+def deliver(columns: Columns, framework: str) -> Batch:
     """A batch with the arrays of `columns` as tensors, and all else as it is."""
     wrap = wrapper(framework)
     introduce()

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import tensorflow as tf
-from numpy.typing import NDArray
+
+from fastcollate.protocols import Array, Column
 
 
-def wrap(array: NDArray[Any]) -> Any:
+def wrap(array: Array) -> Column:
     # TensorFlow aborts the process on memory that is not aligned, and an array that we did not
     # write (a stack of complex numbers) may not be.
     if array.size == 0 or type(array.base).__module__ != "fastcollate._native":

@@ -114,7 +114,7 @@ def views(blocks: Iterable[Block]) -> dict[str, torch.Tensor]:
     Ordinary slices would share one version counter, so that editing one column in place would
     break `backward()` through another. `unsafe_split_with_sizes` and `.data` give each its own.
     """
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for memory, plan in blocks:
         parts = memory.unsafe_split_with_sizes(plan.parts) if plan.alike else ()
         tensors |= {plan.slots[at].name: parts[at] for at in range(plan.alike)}
