@@ -38,7 +38,7 @@ def rows(count=23, **columns):
     return Dataset.from_dict({"input_ids": ids, **further})
 
 
-def model(name, dropout=0.0):
+def model(name, dropout=0.0, **changes):
     transformers.set_seed(0)
     kind = getattr(transformers, name)
     options = {"vocab_size": VOCABULARY, "pad_token_id": 0, "eos_token_id": 1, "use_cache": False}
@@ -49,7 +49,12 @@ def model(name, dropout=0.0):
         options |= {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
         options |= {"num_hidden_layers": 1, "hidden_dropout_prob": dropout}
         options |= {"attention_probs_dropout_prob": dropout, "attention_dropout": dropout}
-    return kind(kind.config_class(**options))
+    if name.startswith("GPT2"):
+        options |= dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
+    if name.startswith("ModernBert"):
+        # The second layer sees 16 tokens to either side. Large weights make that matter.
+        options |= {"num_hidden_layers": 2, "local_attention": 32, "initializer_range": 0.3}
+    return kind(kind.config_class(**options | changes))
 
 
 def build(folder, name, collator, data, dropout=0.0, kind=None, **options):
@@ -60,7 +65,8 @@ def build(folder, name, collator, data, dropout=0.0, kind=None, **options):
     defaults |= {"use_cpu": True, "logging_steps": 1, "save_strategy": "no", "report_to": []}
     defaults |= {"disable_tqdm": True, "dataloader_pin_memory": False}
     arguments = arguments(str(folder), **defaults | options)
-    trainer = kind(model(name, dropout), arguments, collator, data, data)
+    built = model(name, dropout) if isinstance(name, str) else name
+    trainer = kind(built, arguments, collator, data, data)
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
 
@@ -149,7 +155,7 @@ def runs_of_a_rank(folder, rank):
         results[run] = len(batches), epochs, unbroken, resumed
 
     causal = DataCollatorForLanguageModeling(tokenizer(), mlm=False)
-    options |= {"gradient_accumulation_steps": 99, **DESCENT}
+    options |= {"gradient_accumulation_steps": 99, "average_tokens_across_devices": True, **DESCENT}
     trainer = attach(build(folder, "LlamaForCausalLM", causal, rows(), **options), max_tokens=40)
     trainer.train()
     results["one step"] = weights(trainer)

@@ -97,13 +97,6 @@ def test_a_boolean_mask_leaks_under_eager_attention_only():
     assert check_packing(tiny("llama", "eager"), boolean).leaks
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_albert_needs_a_block_mask_in_any_precision(dtype):
-    model = tiny("albert").to(dtype)
-    assert_advice(check_packing(model, Flattening()), True, "block_mask='bidirectional'")
-    assert check_packing(model, sound("bert"))
-
-
 def test_the_rounding_of_autocast_is_no_finding():
     with torch.autocast("cpu", torch.bfloat16):
         assert check_packing(tiny("llama"), sound("llama"))
@@ -123,6 +116,15 @@ def test_roberta_needs_its_positions_to_start_at_two():
     assert check_packing(model, Flattening(position_ids_start=2))
 
 
+def test_wrong_positions_are_found_even_if_they_are_as_small_as_rounding():
+    model = tiny("roberta").bfloat16()
+    model.roberta.embeddings.position_embeddings.weight.data /= 50
+    report = check_packing(model, Flattening())
+    assert report.difference < 0.125
+    assert_advice(report, False, "position_ids_start=2")
+    assert check_packing(model, Flattening(position_ids_start=2))
+
+
 def test_a_mask_of_the_wrong_kind_does_not_leak_but_is_found():
     report = check_packing(tiny("llama"), sound("bert"))
     assert_advice(report, False, "attention_mask out", "use_cache")
@@ -139,6 +141,10 @@ def test_a_block_mask_that_overrides_a_sliding_window_is_found_on_long_rows():
 def test_a_label_across_a_boundary_is_found():
     collator = changed(sound("llama"), lambda batch: {"labels": batch.input_ids})
     assert_advice(check_packing(tiny("llama"), collator), False, "the label -100")
+    hidden = changed(
+        collator, lambda batch: {"labels": batch["labels"].where(batch["position_ids"] > 0, -100)}
+    )
+    assert check_packing(tiny("llama"), hidden)
 
 
 class Recurrent(torch.nn.Module):
@@ -158,7 +164,8 @@ def test_a_collator_that_joins_nothing_is_given_packs():
     model = tiny("llama", use_cache=False)
     assert check_packing(model, fastcollate.trl.DataCollatorForLanguageModeling(0))
     report = check_packing(model, fastcollate.default_data_collator)
-    assert_advice(report, True, "no position_ids that restart")
+    assert_advice(report, True, "collate with fastcollate.DataCollatorWithFlattening()")
+    assert check_packing(model, Flattening())
 
 
 def test_given_rows_may_repeat_and_be_masked_by_the_collator():
@@ -198,12 +205,46 @@ def test_what_cannot_be_checked_is_an_error_and_not_a_pass(tmp_path):
     model = tiny("llama")
     with pytest.raises(ValueError, match="no two documents share a line"):
         check_packing(model, Flattening(), rows=[[5, 6]])
-    with pytest.raises(ValueError, match="row 1, column 'input_ids': its 3 tokens are not in"):
+    with pytest.raises(fastcollate.RowError, match="row 1, column 'input_ids': its 3 tokens"):
         check_packing(model, lambda rows: Flattening()(rows[:1]), rows=[[5, 6], [7, 8, 9]])
     with pytest.raises(ValueError, match="a torch model and a collator, or a trainer"):
         check_packing(model)
     with pytest.raises(ValueError, match="a trainer has its own collator"):
         check_packing(trainer_on([{"input_ids": [5]}], tmp_path), Flattening())
+
+
+def test_a_model_that_pools_is_checked_by_the_part_before_that():
+    class Pooling(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = Recurrent()
+
+        def forward(self, input_ids, **ignored):
+            return self.body(input_ids).mean(1)
+
+    with pytest.raises(ValueError, match="pass the part of the model that comes before pooling"):
+        check_packing(Pooling(), Flattening())
+    assert check_packing(Pooling().body, Flattening()).leaks
+
+
+def test_a_model_with_no_embedding_is_checked_on_given_rows():
+    class Scaling(torch.nn.Linear):
+        def forward(self, input_ids, **ignored):
+            return super().forward(input_ids[..., None].float())
+
+    with pytest.raises(ValueError, match="pass rows="):
+        check_packing(Scaling(1, 4), Flattening())
+    assert check_packing(Scaling(1, 4), Flattening(), rows=documents())
+
+
+def test_rows_that_a_collator_truncates_are_checked_once_they_are_short():
+    def collate(rows):
+        return sound("llama")([row[:3] for row in rows])
+
+    rows = [list(range(10, 19)), list(range(20, 29))]
+    with pytest.raises(fastcollate.RowError, match="truncate the rows beforehand"):
+        check_packing(tiny("llama"), collate, rows=rows)
+    assert check_packing(tiny("llama"), collate, rows=[row[:3] for row in rows])
 
 
 def test_boundaries_that_a_collator_pops_and_ignores_are_still_checked():

@@ -1,47 +1,24 @@
-"""`check_packing` and its report."""
+"""`check_packing`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from contextlib import nullcontext, suppress
+from typing import TYPE_CHECKING, cast
 
 from fastcollate.leaks import sample
+from fastcollate.leaks.report import PackingReport as PackingReport
+from fastcollate.protocols import CollateFn, Rows
 
+if TYPE_CHECKING:
+    from torch.nn import Module
+    from transformers import Trainer
 
-@dataclass(frozen=True)
-class PackingReport:
-    """What `check_packing` found. It is true if all is well, and prints as a few lines of advice.
-
-    >>> report = PackingReport(leaks=False, difference=0.0, advice=())
-    >>> assert report, report
-    >>> print(report)
-    The documents stay apart: packed and alone, their outputs differ by 0.
-
-    Attributes:
-        leaks: Whether changing one document's tokens changed another's output.
-        difference: The largest distance between a document's outputs packed and alone, relative to
-            the size of the output. Wrong positions raise it too, without any leak.
-        advice: What to change. Empty if nothing is wrong.
-    """
-
-    leaks: bool
-    difference: float
-    advice: tuple[str, ...]
-
-    def __bool__(self) -> bool:
-        return not self.advice
-
-    def __str__(self) -> str:
-        verdict = "see each other" if self.leaks else "stay apart"
-        if self.advice and not self.leaks:
-            verdict += ", but packing changes what is learnt"
-        numbers = f"packed and alone, their outputs differ by {self.difference:.2g}"
-        return "\n- ".join([f"The documents {verdict}: {numbers}.", *self.advice])
+# The widest window that made-up documents go past, and by how many tokens at most.
+_WIDEST, _BEYOND = 8192, 512
 
 
 def check_packing(
-    model: Any, collator: Callable[[Any], Any] | None = None, *, rows: Any = None
+    model: Module | Trainer, collator: CollateFn | None = None, *, rows: Rows | None = None
 ) -> PackingReport:
     """Runs a few documents packed and alone, and reports whether they leak and what to change.
 
@@ -56,7 +33,8 @@ def check_packing(
 
     Args:
         model: A torch model, or a built trainer. A trainer's own rows go through its removal of
-            columns and its collator. The model runs without dropout, and is left as it was.
+            columns and its collator, and the model runs under its autocast. The model runs without
+            dropout, and is left as it was.
         collator: Any collator, ours or not. Not for a trainer.
         rows: One batch of rows or packs, in place of made-up ones. Not for a trainer.
     """
@@ -65,29 +43,43 @@ def check_packing(
         raise ValueError("a trainer has its own collator and rows; call check_packing(trainer)")
     if trainer is None and (collator is None or not hasattr(model, "named_modules")):
         raise ValueError("check_packing takes a torch model and a collator, or a trainer")
-    from fastcollate.leaks import probe, remedies
+    from fastcollate.leaks import findings, models
 
     model = model if trainer is None else trainer.model
-    with probe.evaluating(model):
+    with models.evaluating(model), models.autocast_of(trainer) if trainer else nullcontext():
         if collator is None:
-            found = sample.of_trainer(trainer)
+            samples, collator = [sample.of_trainer(trainer)], cast("Trainer", trainer).data_collator
         elif rows is None:
-            found = sample.of_made_up_rows(collator, probe.ordinary_ids(model))
+            samples = _made_up(model, collator)
         else:
-            found = sample.of_rows(collator, rows)
-        if not found.is_packed:
-            raise ValueError(
-                "no two documents share a line of the batch, so there is nothing to check. If the "
-                "rows are packs, they have lost their boundaries and do leak: pack them with "
-                "pack_dataset(..., position_ids=True)"
-            )
-        runs = probe.Probe(model, found)
-        influence, difference = runs.measure(runs.inputs)
-        leaks = influence > runs.leak_tolerance
-        advice = []
-        if leaks or difference > runs.tolerance:
-            advice = remedies.find(runs, probe.first_position(model), found.lost_lengths)
-        # A collator that is given the boundaries hides these labels too.
-        if (not advice or runs.has_positions(None)) and runs.labels_cross() and runs.is_causal():
-            advice.append("Give the first token of each document the label -100.")
-    return PackingReport(leaks, difference, tuple(advice))
+            samples = [sample.of_rows(collator, rows)]
+        if not samples[0].is_packed:
+            raise ValueError(_why_nothing_is_packed(collator))
+        return findings.examine(model, collator, samples)
+
+
+def _made_up(model: Module, collator: CollateFn) -> list[sample.Sample]:
+    """Short documents, and then one that is longer than the model's window."""
+    from fastcollate.leaks import models
+
+    ids, window = models.ordinary_ids(model), models.window(model)
+    samples = [sample.of_made_up_rows(collator, ids, [[7, 5], [4, 8]])]
+    if window is not None and window <= _WIDEST:
+        capacity = getattr(getattr(collator, "layout", None) or collator, "capacity", None)
+        limits = (window + min(window, _BEYOND) + 2, models.most_positions(model), capacity)
+        length = min(filter(None, limits)) - 2
+        # A collator that refuses so long a document won't give the model one in training either.
+        with suppress(ValueError):
+            if length > window:
+                samples.append(sample.of_made_up_rows(collator, ids, [[length, 2]]))
+    return samples
+
+
+def _why_nothing_is_packed(collator: CollateFn) -> str:
+    problem = "no two documents share a line of the batch, so there is nothing to check"
+    if getattr(collator, "layout", True) is None:
+        return f"{problem}. To join them, give the collator layout=fastcollate.Packed()"
+    return (
+        f"{problem}. If the rows are packs, they have lost their boundaries and do leak: pack them "
+        "with pack_dataset(..., position_ids=True)"
+    )

@@ -2,75 +2,68 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Mapping
+from contextlib import ExitStack
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn import Module
 
+from fastcollate.leaks import models
 from fastcollate.leaks.sample import Document, Sample
+from fastcollate.protocols import Column, Columns
 
-# Documents that are also run alone. All are checked for leaks.
+# What a model raises at an input that it does not take.
+REFUSALS = (AttributeError, TypeError, ValueError, RuntimeError, IndexError)
+# About how many documents are also run alone. All are checked for leaks.
 _MOST_ALONE = 16
+# A window changes only a document's last tokens, so that many are also compared by themselves.
+_TAIL = 64
 
 
 class _Reached(Exception):
     """Ends a forward pass before the head, whose logits can be larger than all the rest."""
 
-    def __init__(self, states: Any) -> None:
+    def __init__(self, states: object) -> None:
         self.states = states
 
 
-@contextmanager
-def evaluating(model: Any) -> Iterator[None]:
-    """No dropout and no gradients. The modules' modes and torch's generator are put back."""
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            model.eval()
-            yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
-
-
-def ordinary_ids(model: Any) -> range:
-    """Special tokens lie at either end of a vocabulary."""
-    if hasattr(model, "get_input_embeddings"):
-        model = model.get_input_embeddings()
-    for module in model.modules():
-        if size := getattr(module, "num_embeddings", 0):
-            return range(size // 4, size // 2 + 1)
-    raise ValueError("found no embedding in the model to make up tokens for; pass rows=")
-
-
-def first_position(model: Any) -> int:
-    """RoBERTa and its kin count on from the padding's index in their table of positions."""
-    tables = (getattr(module, "position_embeddings", None) for module in model.modules())
-    indices = (getattr(table, "padding_idx", None) for table in tables)
-    return next((int(index) + 1 for index in indices if index is not None), 0)
-
-
-def _distance(found: Any, expected: Any) -> float:
+def _distance(found: Tensor, expected: Tensor) -> float:
     ratio = float((found - expected).norm() / expected.norm().clamp(min=1e-30))
     return ratio if np.isfinite(ratio) else float("inf")
 
 
+def _on(device: torch.device, columns: Mapping[str, Column]) -> Columns:
+    """The columns that a model could take."""
+    inputs = {}
+    for name, column in columns.items():
+        if isinstance(column, Mapping):
+            inputs[name] = _on(device, column)
+        elif hasattr(column, "shape"):
+            inputs[name] = torch.as_tensor(column, device=device)
+        elif not isinstance(column, list | None):
+            inputs[name] = column
+    return inputs
+
+
 class Probe:
-    def __init__(self, model: Any, sample: Sample) -> None:
-        self._model = model
+    def __init__(self, model: Module, sample: Sample) -> None:
+        self._model, self.sample = model, sample
         bodies = (m.base_model for m in model.modules() if hasattr(type(m), "base_model_prefix"))
         self._body = next(bodies, None)
         self.documents = sample.documents
         device = next(model.parameters()).device
-        self.inputs = {
-            name: torch.as_tensor(column, device=device) if hasattr(column, "shape") else column
-            for name, column in sample.batch.items()
-            if not isinstance(column, list)
-        }
-        self.labels = self.inputs.pop("labels", None)
-        self._alone = [self._run(self._only(one)) for one in self.documents[:_MOST_ALONE]]
+        self.inputs = _on(device, sample.batch)
+        self.labels: Tensor = self.inputs.pop("labels", None)
+        self.has_wrong_mask_dtype = self._fit_mask()
+        lengths = [one.tokens.stop - one.tokens.start for one in self.documents]
+        self.longest: int = max(lengths)
+        chosen = self.documents[:: 1 + len(lengths) // _MOST_ALONE]
+        chosen.append(self.documents[lengths.index(self.longest)])
+        self._alone = [
+            (one, self._run(self._only(one))[0]) for one in self.documents if one in chosen
+        ]
 
         # Rounding: how far outputs may move when the same sums are done in another order.
         self.tolerance = max(5e-4, 16 * self._precision())
@@ -79,8 +72,25 @@ class Probe:
         has_experts = any("expert" in name for name, _ in model.named_modules())
         self.leak_tolerance = self.tolerance if has_experts else 1e-5
 
-    def _run(self, inputs: Mapping[str, Any]) -> Any:
-        def stop(module: Any, arguments: Any, output: Any) -> None:
+    def _fit_mask(self) -> bool:
+        """Gives a block mask the model's dtype, and says whether it had to."""
+        mask: Tensor = self.inputs.get("attention_mask")
+        if getattr(mask, "ndim", 0) != 4:
+            return False
+        if models.uses_flash(self._model):
+            raise ValueError(
+                "flash attention can't take a block mask; leave block_mask out, and pass "
+                "return_flash_attn_kwargs=True"
+            )
+        dtype = getattr(torch, models.mask_dtype(self._model))
+        # Autocast converts the mask itself.
+        if mask.dtype == dtype or not mask.is_floating_point() or models.is_autocast(self._model):
+            return False
+        self.inputs["attention_mask"] = mask.to(dtype).clamp(min=torch.finfo(dtype).min)
+        return True
+
+    def _run(self, inputs: Mapping[str, Column]) -> Tensor:
+        def stop(module: Module, arguments: object, output: object) -> None:
             raise _Reached(output)
 
         with ExitStack() as hooks:
@@ -100,7 +110,7 @@ class Probe:
             )
         return states.float()
 
-    def _only(self, document: Document) -> dict[str, Any]:
+    def _only(self, document: Document) -> Columns:
         names = [name for name in ("input_ids", "token_type_ids") if name in self.inputs]
         return {name: self.inputs[name][document][None] for name in names}
 
@@ -108,7 +118,7 @@ class Probe:
         """Of the coarsest type that the model computes in. Autocast does not show in weights."""
         dtypes = {torch.float32}
 
-        def note(module: Any, arguments: Any, output: Any) -> None:
+        def note(module: Module, arguments: object, output: object) -> None:
             if isinstance(output, torch.Tensor) and output.is_floating_point():
                 dtypes.add(output.dtype)
 
@@ -121,7 +131,7 @@ class Probe:
             dtypes.add(torch.float16)
         return float(max(torch.finfo(dtype).eps for dtype in dtypes))
 
-    def _other_ids(self, ids: Any) -> Any:
+    def _other_ids(self, ids: Tensor) -> Tensor:
         known = torch.cat([self.inputs["input_ids"][one] for one in self.documents]).unique()
         usual = known[len(known) // 2]
         return torch.where(ids == usual, known[0] if len(known) > 1 else usual ^ 1, usual)
@@ -133,11 +143,14 @@ class Probe:
         first, second = (self._run({"input_ids": torch.cat([ids, x], 1)}) for x in (ids, other))
         return _distance(first[0, 0], second[0, 0]) <= self.leak_tolerance
 
-    def measure(self, inputs: Mapping[str, Any]) -> tuple[float, float]:
+    def measure(self, inputs: Mapping[str, Column]) -> tuple[float, float]:
         """How far a document's output moves when its neighbours change, and when they are gone."""
         states = self._run(inputs)
-        pairs = zip(self.documents, self._alone, strict=False)
-        difference = max(_distance(states[one], alone[0]) for one, alone in pairs)
+        difference = max(
+            _distance(states[one][start:], alone[start:])
+            for one, alone in self._alone
+            for start in (0, -_TAIL)
+        )
         influence = 0.0
         for parity in (0, 1):
             ids = inputs["input_ids"].clone()
@@ -148,7 +161,11 @@ class Probe:
                 influence = max(influence, _distance(changed[one], states[one]))
         return influence, difference
 
-    def positions(self, first: int) -> Any:
+    def matches(self, inputs: Mapping[str, Column]) -> bool:
+        influence, difference = self.measure(inputs)
+        return influence <= self.leak_tolerance and difference <= self.tolerance
+
+    def _positions(self, first: int) -> Tensor:
         positions = torch.full_like(self.inputs["input_ids"], first)
         for one in self.documents:
             positions[one] += torch.arange(len(positions[one]), device=positions.device)
@@ -159,22 +176,66 @@ class Probe:
         given = self.inputs.get("position_ids")
         if given is None or given.shape != self.inputs["input_ids"].shape:
             return False
-        expected = self.positions(int(given[self.documents[0]][0]) if first is None else first)
+        expected = self._positions(int(given[self.documents[0]][0]) if first is None else first)
         return all(bool((given[one] == expected[one]).all()) for one in self.documents)
 
-    def block_mask(self, is_causal: bool) -> Any:
-        """For the documents wherever this batch has them, which need not be where ours would."""
-        numbers = torch.zeros_like(self.inputs["input_ids"])
-        for number, one in enumerate(self.documents, 1):
-            numbers[one] = number
-        sees = (numbers[:, :, None] == numbers[:, None, :])[:, None]
-        return torch.where(sees.tril() if is_causal else sees, 0.0, torch.finfo(torch.float32).min)
+    def needs_first_position(self) -> bool:
+        """Whether the model counts positions from past 0, and this batch doesn't.
+
+        A document alone shows that exactly. In a pack, it could pass for half precision's rounding.
+        """
+        first = models.first_position(self._model)
+        if not first or self.has_positions(first):
+            return False
+        one, expected = self._alone[0]
+        try:
+            found = self._run(self._only(one) | {"position_ids": self._positions(first)[one][None]})
+        except REFUSALS:
+            return False
+        return _distance(found[0], expected) <= self.leak_tolerance
+
+    def layout(self) -> dict[str, object]:
+        """The options of `Packed` that give the columns that this batch has."""
+        is_blocked = getattr(self.inputs.get("attention_mask"), "ndim", 0) == 4
+        kind = "causal" if self.is_causal() else "bidirectional"
+        return {
+            "position_ids_start": models.first_position(self._model),
+            "return_flash_attn_kwargs": "cu_seq_lens_q" in self.inputs,
+            "return_seq_idx": "seq_idx" in self.inputs,
+            "block_mask": kind if is_blocked else None,
+            "mask_dtype": models.mask_dtype(self._model),
+        }
+
+    def inputs_with(self, layout: Mapping[str, object]) -> Columns:
+        """As these options of `Packed` would change them, wherever this batch has its documents."""
+        inputs, ids = dict(self.inputs), self.inputs["input_ids"]
+        # A line's padding counts as one more document.
+        starts = torch.zeros_like(ids, dtype=torch.bool)
+        starts[:, 0] = True
+        for line, tokens in self.documents:
+            starts[line, tokens.start] = starts[line, tokens.stop : tokens.stop + 1] = True
+        numbers = (starts.flatten().cumsum(0) - 1).view_as(ids)
+        if isinstance(first := layout.get("position_ids_start"), int):
+            inputs["position_ids"] = self._positions(first)
+        if layout.get("return_seq_idx"):
+            inputs["seq_idx"] = numbers.int()
+        if layout.get("return_flash_attn_kwargs"):
+            lengths = numbers.flatten().bincount()
+            offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]).int()
+            inputs |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), offsets)
+            inputs |= dict.fromkeys(("max_length_q", "max_length_k"), int(lengths.max()))
+        if "block_mask" in layout:
+            inputs.pop("attention_mask", None)
+        if kind := layout.get("block_mask"):
+            sees = (numbers[:, :, None] == numbers[:, None, :])[:, None]
+            dtype = getattr(torch, str(layout["mask_dtype"]))
+            hidden = ~(sees.tril() if kind == "causal" else sees)
+            mask = torch.zeros_like(hidden, dtype=dtype)
+            inputs["attention_mask"] = mask.masked_fill_(hidden, torch.finfo(dtype).min)
+        return inputs
 
     def labels_cross(self) -> bool:
         """Whether a document's first token is to be predicted from the document before it."""
-        ids = self.inputs["input_ids"]
-        if getattr(self.labels, "shape", None) != ids.shape:
-            return False
         ends = {(one.line, one.tokens.stop) for one in self.documents}
         starts = ends & {(one.line, one.tokens.start) for one in self.documents}
-        return any(bool(self.labels[start] == ids[start]) for start in starts)
+        return self.sample.labels_copy_ids() and any(self.labels[at] != -100 for at in starts)

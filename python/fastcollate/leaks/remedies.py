@@ -1,75 +1,101 @@
-"""Tries the known remedies on a batch that fails, so that the advice is advice that works."""
+"""Tries the known remedies on batches that fail, so that the advice is advice that works."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import combinations
-from typing import Any, NamedTuple
 
-from fastcollate.leaks.probe import Probe
+import torch
+from torch import Tensor
+from torch.nn import Module
 
-_HOPELESS = (
-    "No positions, mask or cache setting that was tried made the packed documents match. "
-    "Pad this model's rows instead of packing them."
-)
-
-
-class Remedy(NamedTuple):
-    advice: str
-    # Inputs to set. `None` removes one.
-    changes: dict[str, Any]
+from fastcollate.leaks import models
+from fastcollate.leaks.probe import REFUSALS, Probe
+from fastcollate.protocols import Column, Columns
 
 
-def find(probe: Probe, first_position: int, lost_lengths: bool) -> list[str]:
-    """The fewest changes that make each document's output what it is alone."""
-    positions = {"position_ids": probe.positions(first_position)}
-    needed, optional = [], []
+@dataclass(frozen=True)
+class Remedy:
+    # Options of `Packed`.
+    layout: Mapping[str, object] = field(default_factory=dict)
+    # Settings of the model's config, which its `forward` takes as arguments too.
+    settings: Mapping[str, object] = field(default_factory=dict)
+    # What turns a block mask into the form that the model takes, where `Packed` has no such form.
+    reshape_mask: Callable[[Tensor], Column] | None = None
+
+    def __or__(self, other: Remedy) -> Remedy:
+        layout, settings = {**self.layout, **other.layout}, {**self.settings, **other.settings}
+        return Remedy(layout, settings, other.reshape_mask or self.reshape_mask)
+
+    def finish(self, batch: Columns) -> Columns:
+        """Does to a batch that has the right `layout` what is left to do."""
+        for name, value in self.settings.items():
+            batch[name] = value
+        if self.reshape_mask and getattr(batch.get("attention_mask"), "ndim", 0) == 4:
+            batch["attention_mask"] = self.reshape_mask(batch["attention_mask"])
+        return batch
+
+
+def _with_three_axes(mask: Tensor) -> Tensor:
+    """BERT and RoBERTa in transformers 4 take only this: true where a token may look."""
+    return mask[:, 0] == 0
+
+
+def _by_kind_of_layer(window: int, mask: Tensor) -> dict[str, Tensor]:
+    """For an encoder such as ModernBERT, some of whose layers see `window` tokens to each side."""
+    is_far = mask.new_ones(mask.shape[2:], dtype=torch.bool).triu(window + 1)
+    near = mask.masked_fill(is_far | is_far.T, torch.finfo(mask.dtype).min)
+    return {"full_attention": mask, "sliding_attention": near}
+
+
+def find(model: Module, probes: Sequence[Probe]) -> Remedy | None:
+    """The fewest changes that make each document's output what it is alone, if there are any."""
+    probe, first = probes[0], models.first_position(model)
+    start, optional = Remedy({"position_ids_start": first}), []
     # Every other remedy is built on boundaries, so these come first even where a mask would do.
+    needed = Remedy()
     if not probe.has_positions(None):
-        needed.append(Remedy(_about_boundaries(lost_lengths, first_position), positions))
-    elif not probe.has_positions(first_position):
-        advice = f"This model counts positions from {first_position}: pass position_ids_start="
-        optional.append(Remedy(f"{advice}{first_position} to the collator.", positions))
-    if probe.inputs.get("attention_mask") is not None:
-        advice = "Leave this attention_mask out of the batch: it overrides the boundaries."
-        optional.append(Remedy(advice, {"attention_mask": None}))
-    advice = "Set model.config.use_cache = False: with a cache, the model ignores the boundaries."
-    optional.append(Remedy(advice, {"use_cache": False}))
-    is_causal = probe.is_causal()
-    kind = "causal" if is_causal else "bidirectional"
-    advice = f"Use fastcollate.DataCollatorWithFlattening(block_mask={kind!r})."
-    optional.append(Remedy(advice, {"attention_mask": probe.block_mask(is_causal)}))
+        needed = Remedy({"return_position_ids": True}) | start
+    elif probe.needs_first_position():
+        needed = start
+    elif not probe.has_positions(first):
+        optional.append(start)
+    if "attention_mask" in probe.inputs:
+        optional.append(Remedy({"block_mask": None}))
+    optional.append(Remedy(settings={"use_cache": False}))
+    if "seq_idx" not in probe.inputs:
+        optional.append(Remedy({"return_seq_idx": True}))
 
-    # A block mask is quadratic in the width, so it is the last resort.
-    for last in ([], optional[-1:]):
-        for size in range(len(optional)):
-            for chosen in combinations(optional[:-1], size):
-                remedies = [*needed, *chosen, *last]
-                if remedies and _works(probe, remedies):
-                    return [remedy.advice for remedy in remedies]
-    return [_HOPELESS]
+    offsets = Remedy({} if "cu_seq_lens_q" in probe.inputs else {"return_flash_attn_kwargs": True})
+    if models.uses_flash(model):
+        # Without offsets, one line may pass where several would leak. A block mask is never tried:
+        # flash attention indexes out of bounds with one, which on CUDA ends the process.
+        bases = [offsets, Remedy()]
+    else:
+        optional += [offsets] if offsets.layout else []
+        # A block mask is quadratic in the width, so it is the last resort.
+        kind = "causal" if probe.is_causal() else "bidirectional"
+        mask = {"block_mask": kind, "mask_dtype": models.mask_dtype(model)}
+        bases = [Remedy(), Remedy(mask), Remedy(mask, reshape_mask=_with_three_axes)]
+        longest, window = max(one.longest for one in probes), models.window(model)
+        if kind == "bidirectional" and window and longest > window + 1:
+            # Before the plain mask, whose error could pass for rounding in half precision.
+            bases.insert(1, Remedy(mask, reshape_mask=partial(_by_kind_of_layer, window)))
+    for base in bases:
+        for size in range(len(optional) + 1):
+            for chosen in combinations(optional, size):
+                remedy = needed
+                for part in (*chosen, base):
+                    remedy |= part
+                if all(_works(one, remedy) for one in probes):
+                    return remedy
+    return None
 
 
-def _about_boundaries(lost_lengths: bool, first_position: int) -> str:
-    start = f"position_ids_start={first_position}" if first_position else ""
-    collator = f"fastcollate.DataCollatorWithFlattening({start})"
-    if lost_lengths:
-        return (
-            "The trainer drops 'seq_lengths' before the collator sees it: "
-            f"pack with pack_dataset(..., position_ids=True), and collate with {collator}."
-        )
-    return (
-        "The batch has no position_ids that restart with each document: "
-        f"collate with {collator}, which reads them from 'seq_lengths' or 'position_ids'."
-    )
-
-
-def _works(probe: Probe, remedies: list[Remedy]) -> bool:
-    inputs = dict(probe.inputs)
-    for remedy in remedies:
-        inputs |= remedy.changes
+def _works(probe: Probe, remedy: Remedy) -> bool:
     try:
-        influence, difference = probe.measure({k: v for k, v in inputs.items() if v is not None})
-    except (TypeError, ValueError, RuntimeError, IndexError):
-        # The model does not take such an input.
+        return probe.matches(remedy.finish(probe.inputs_with(remedy.layout)))
+    except REFUSALS:
         return False
-    return influence <= probe.leak_tolerance and difference <= probe.tolerance

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice, pairwise
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastcollate import _native
+from fastcollate.collation.draws import BatchSeed
 from fastcollate.collators.flattening import DataCollatorWithFlattening
+from fastcollate.errors import RowError
+from fastcollate.protocols import Array, Cell, CollateFn, Column, Rows
 from fastcollate.sources.arrow import is_dataset
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 _BOUNDARY_COLUMNS = ("input_ids", "attention_mask", "seq_lengths", "position_ids")
 # How many of a trainer's rows are searched for packs, and how many are run.
@@ -24,8 +31,10 @@ class Document(NamedTuple):
 
 
 class Sample(NamedTuple):
-    batch: Mapping[str, Any]
+    batch: Mapping[str, Column]
     documents: list[Document]
+    # Whether the collator hid tokens, which its labels hold.
+    is_masked: bool
     # Whether the rows had `seq_lengths`, and no boundaries reached the collator.
     lost_lengths: bool = False
 
@@ -33,28 +42,42 @@ class Sample(NamedTuple):
     def is_packed(self) -> bool:
         return len({document.line for document in self.documents}) < len(self.documents)
 
+    @property
+    def ids(self) -> Array:
+        return np.asarray(self.batch["input_ids"])
 
-def of_rows(collator: Callable[[Any], Any], rows: Any) -> Sample:
+    def labels_copy_ids(self) -> bool:
+        """Whether the labels are causal ones, each of which is its own token or -100."""
+        labels = np.asarray(self.batch.get("labels"))
+        if labels.shape != self.ids.shape:
+            return False
+        copies = (labels == self.ids)[labels != -100]
+        return bool(copies.size and copies.all())
+
+
+def of_rows(collator: CollateFn, rows: Rows) -> Sample:
     rows = list(rows) if isinstance(rows, Iterator) else rows
     # First, since a collator may pop the boundaries from its rows.
     given = _as_dicts(rows)
-    batch = collator(rows)
-    return Sample(batch, _locate(batch, given))
+    return _locate(_collate(collator, rows), given)
 
 
-def of_made_up_rows(collator: Callable[[Any], Any], ids: Sequence[int]) -> Sample:
-    """Plain rows if the collator joins them, and else packs. Neither needs padding."""
+def of_made_up_rows(collator: CollateFn, ids: Sequence[int], packs: list[list[int]]) -> Sample:
+    """Documents of these lengths: as plain rows if the collator joins them, and else as packs."""
     rng = np.random.default_rng(0)
-    sample = of_rows(collator, [{"input_ids": rng.choice(ids, 6).tolist()} for _ in range(3)])
-    if sample.is_packed:
-        return sample
-    packs = [
-        {"input_ids": rng.choice(ids, 12).tolist(), "seq_lengths": [n, 12 - n]} for n in (7, 4)
-    ]
-    return of_rows(collator, packs)
+    # Some collators only stack, so the first try has rows of one length if that is short.
+    lengths = [6] * 3 if len(packs) > 1 else packs[0]
+    with warnings.catch_warnings():
+        # They would be about rows that the user never wrote.
+        warnings.simplefilter("ignore", UserWarning)
+        sample = of_rows(collator, [{"input_ids": rng.choice(ids, n).tolist()} for n in lengths])
+        if sample.is_packed:
+            return sample
+        rows = [{"input_ids": rng.choice(ids, sum(n)).tolist(), "seq_lengths": n} for n in packs]
+        return of_rows(collator, rows)
 
 
-def of_trainer(trainer: Any) -> Sample:
+def of_trainer(trainer: Trainer) -> Sample:
     """The stored rows say where the documents are. The collator gets what the trainer leaves."""
     loader = trainer.get_train_dataloader()
     dataset = trainer.train_dataset
@@ -63,21 +86,29 @@ def of_trainer(trainer: Any) -> Sample:
     else:
         stored = list(islice(dataset, _ROWS_READ))
     whole = _as_dicts(stored)
-    packs_first = sorted(range(len(whole)), key=lambda at: len(_split(whole[at])[1]) <= 2)
-    chosen = packs_first[: min(trainer.args.train_batch_size, _ROWS_RUN)]
+    lengths = [np.diff(_split(row)[1]) for row in whole]
+    order = sorted(range(len(whole)), key=lambda at: len(lengths[at]) < 2)
+    # A model's window shows only on a document that is longer.
+    order.insert(1, max(order, key=lambda at: lengths[at].max(initial=0)))
+    chosen = list(dict.fromkeys(order))[: min(trainer.args.train_batch_size, _ROWS_RUN)]
     # Columns are dropped from a `datasets.Dataset` itself, and else by a wrapper of the collator.
-    batch = loader.collate_fn(
-        [(loader.dataset if is_dataset(dataset) else stored)[at] for at in chosen]
-    )
+    source = loader.dataset if is_dataset(dataset) else stored
+    batch = _collate(loader.collate_fn, [source[at] for at in chosen])
     given = set(whole[0])
     kept = given
     if trainer.args.remove_unused_columns:
         kept = given & set(trainer._signature_columns or given)
     lost_lengths = "seq_lengths" in given and not kept & {"seq_lengths", "position_ids"}
-    return Sample(batch, _locate(batch, [whole[at] for at in chosen]), lost_lengths)
+    return _locate(batch, [whole[at] for at in chosen])._replace(lost_lengths=lost_lengths)
 
 
-def _as_dicts(rows: Any) -> list[dict[str, Any]]:
+def _collate(collator: CollateFn, rows: Rows) -> Mapping[str, Column]:
+    """With a seed of its own, so that the collator's later masks are what they would have been."""
+    batch: Mapping[str, Column] = BatchSeed(seed=0, epoch=0, batch=0).collate(collator, rows)
+    return batch
+
+
+def _as_dicts(rows: Rows) -> list[dict[str, Cell]]:
     columns = _native.columns(rows, None, "input_ids")
     if "input_ids" not in columns:
         raise ValueError(f"check_packing needs rows with 'input_ids', but found {list(columns)}")
@@ -87,7 +118,7 @@ def _as_dicts(rows: Any) -> list[dict[str, Any]]:
     ]
 
 
-def _split(row: dict[str, Any]) -> tuple[NDArray[np.int64], list[int]]:
+def _split(row: dict[str, Cell]) -> tuple[NDArray[np.int64], list[int]]:
     """A row's real tokens, and the offsets of its documents."""
     if len(row["input_ids"]) == 0:
         return np.zeros(0, np.int64), [0]
@@ -95,35 +126,47 @@ def _split(row: dict[str, Any]) -> tuple[NDArray[np.int64], list[int]]:
     return flat["input_ids"][0], flat["cu_seq_lens_q"].tolist()
 
 
-def _locate(batch: Mapping[str, Any], rows: list[dict[str, Any]]) -> list[Document]:
+def _locate(batch: Mapping[str, Column], rows: list[dict[str, Cell]]) -> Sample:
     ids = np.asarray(batch["input_ids"])
     if ids.ndim != 2:
         raise ValueError(f"the batch's input_ids have shape {ids.shape}, not (lines, width)")
-    return list(_documents(ids, rows))
+    split = list(map(_split, rows))
+    matches, is_masked = _matches(ids, split), False
+    labels = np.asarray(batch.get("labels"))
+    if min(share for share, _ in matches) < 1 and labels.shape == ids.shape:
+        # The labels of a masked LM hold the tokens that it replaced.
+        restored = _matches(np.where(labels == -100, ids, labels), split)
+        if is_masked := sum(share for share, _ in restored) > sum(share for share, _ in matches):
+            matches = restored
+    for number, (share, _) in enumerate(matches):
+        if share < 0.5:
+            problem = (
+                f"its {len(split[number][0])} tokens are not in the batch; the check for leaks "
+                "needs a collator that keeps each row whole, so truncate the rows beforehand"
+            )
+            raise RowError(problem, number, "input_ids")
+    return Sample(batch, [one for _, documents in matches for one in documents], is_masked)
 
 
-def _documents(ids: NDArray[Any], rows: list[dict[str, Any]]) -> Iterator[Document]:
-    """Searches for each row's tokens, since the batch's own boundaries are what is in doubt.
+def _matches(ids: Array, rows: list[tuple[Array, list[int]]]) -> list[tuple[float, list[Document]]]:
+    """For each row's best match in the batch: the share of tokens that agree, and its documents.
 
-    The best match is enough: a collator may have masked some tokens.
+    The rows are searched for, since the batch's own boundaries are what is in doubt.
     """
     is_free = np.ones(ids.shape, bool)
-    for number, row in enumerate(rows):
-        tokens, offsets = _split(row)
-        if len(tokens) == 0:
+    found: list[tuple[float, list[Document]]] = []
+    for tokens, offsets in rows:
+        starts = ids.shape[1] - len(tokens) + 1
+        if len(tokens) == 0 or starts < 1:
+            found.append((float(len(tokens) == 0), []))
             continue
-        starts = max(ids.shape[1] - len(tokens) + 1, 0)
-        probes = range(0, len(tokens), 1 + len(tokens) // 256)
-        hits = np.zeros((len(ids), starts))
-        for at in probes:
+        compared = range(0, len(tokens), 1 + len(tokens) // 256)
+        hits = np.zeros((len(ids), starts), np.int16)
+        for at in compared:
             window = np.s_[:, at : at + starts]
             hits += (ids[window] == tokens[at]) & is_free[window]
-        if 2 * hits.max(initial=0) < len(probes):
-            raise ValueError(
-                f"row {number}, column 'input_ids': its {len(tokens)} tokens are not in the batch; "
-                "check_packing needs a collator that keeps each row whole"
-            )
         line, start = divmod(int(hits.argmax()), starts)
         is_free[line, start : start + len(tokens)] = False
-        for first, end in pairwise(offsets):
-            yield Document(line, slice(start + first, start + end))
+        documents = [Document(line, slice(start + a, start + b)) for a, b in pairwise(offsets)]
+        found.append((int(hits.max()) / len(compared), documents))
+    return found

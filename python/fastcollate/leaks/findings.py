@@ -1,0 +1,39 @@
+"""Runs the probes, and gathers what they found for `check_packing` and `attach`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch.nn import Module
+
+from fastcollate.leaks import advice, models, remedies
+from fastcollate.leaks.probe import REFUSALS, Probe
+from fastcollate.leaks.remedies import Remedy
+from fastcollate.leaks.report import PackingReport
+from fastcollate.leaks.sample import Sample
+from fastcollate.protocols import CollateFn
+
+
+def examine(model: Module, collator: CollateFn, samples: Sequence[Sample]) -> PackingReport:
+    probes = [Probe(model, sample) for sample in samples]
+    first = probes[0]
+    try:
+        measured = [probe.measure(probe.inputs) for probe in probes]
+    except REFUSALS as error:
+        what_to_do = advice.sentences(remedies.find(model, probes), model, collator, first)
+        raise ValueError(
+            f"the model can't run on a batch with {list(first.inputs)}: {error!r}. Leave out any "
+            f"column that it does not take. {' '.join(what_to_do)}"
+        ) from error
+    influence, difference = map(max, zip(*measured, strict=True))
+    leaks = influence > first.leak_tolerance
+    remedy: Remedy | None = Remedy()
+    if leaks or difference > first.tolerance or first.needs_first_position():
+        remedy = remedies.find(model, probes)
+    if remedy is not None and first.has_wrong_mask_dtype and "block_mask" not in remedy.layout:
+        remedy |= Remedy({"mask_dtype": models.mask_dtype(model)})
+    sentences = advice.sentences(remedy, model, collator, first)
+    # A collator that is given the boundaries hides these labels too.
+    if (not sentences or first.has_positions(None)) and first.labels_cross() and first.is_causal():
+        sentences.append("Give the first token of each document the label -100.")
+    return PackingReport(leaks, difference, tuple(sentences))

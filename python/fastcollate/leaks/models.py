@@ -1,0 +1,101 @@
+"""What can be read from a torch model without running it."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch.nn import Module
+
+if TYPE_CHECKING:
+    from transformers import Trainer
+
+# The names that configs give to how far a token of some layers can see.
+_WINDOWS = ("sliding_window", "local_attention", "attention_chunk_size", "window_size")
+
+
+@contextmanager
+def evaluating(model: Module) -> Iterator[None]:
+    """No dropout and no gradients. The modules' modes and the global generators are put back."""
+    modes = [(module, module.training) for module in model.modules()]
+    pythons, numpys = random.getstate(), np.random.get_state()
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            model.eval()
+            yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
+        for module, mode in modes:
+            module.training = mode
+
+
+@contextmanager
+def autocast_of(trainer: Trainer) -> Iterator[None]:
+    """On a CPU, transformers 4 has an autocast of its own beside accelerate's."""
+    with trainer.accelerator.autocast(), trainer.autocast_smart_context_manager():
+        yield
+
+
+def ordinary_ids(model: Module) -> range:
+    """Special tokens lie at either end of a vocabulary."""
+    if hasattr(model, "get_input_embeddings"):
+        model = model.get_input_embeddings()
+    for module in model.modules():
+        if size := getattr(module, "num_embeddings", 0):
+            return range(size // 4, size // 2 + 1)
+    raise ValueError("found no embedding in the model to make up tokens for; pass rows=")
+
+
+def first_position(model: Module) -> int:
+    """RoBERTa and its kin count on from the padding's index in their table of positions."""
+    tables = (getattr(module, "position_embeddings", None) for module in model.modules())
+    indices = (getattr(table, "padding_idx", None) for table in tables)
+    return next((int(index) + 1 for index in indices if index is not None), 0)
+
+
+def _configs(model: Module) -> tuple[object, object]:
+    """The model's config and that of its text, which differ in a multimodal model."""
+    configs = (getattr(module, "config", None) for module in model.modules())
+    config = next((one for one in configs if hasattr(one, "get_text_config")), None)
+    return config, config and config.get_text_config()
+
+
+def uses_flash(model: Module) -> bool:
+    return "flash" in str(getattr(_configs(model)[1], "_attn_implementation", None))
+
+
+def window(model: Module) -> int | None:
+    """A document that is longer than this needs the model's own mask, which a block mask hides."""
+    sizes = (getattr(_configs(model)[1], name, None) for name in _WINDOWS)
+    return min((size for size in sizes if type(size) is int and size > 0), default=None)
+
+
+def most_positions(model: Module) -> int | None:
+    most = getattr(_configs(model)[1], "max_position_embeddings", None)
+    return None if most is None else int(most) - first_position(model)
+
+
+def text_config_name(model: Module) -> str:
+    """How a user reaches the config whose `use_cache` the model reads."""
+    config, text = _configs(model)
+    names = [name for name, part in getattr(config, "__dict__", {}).items() if part is text]
+    return ".".join(["model.config", *names[:1]])
+
+
+def is_autocast(model: Module) -> bool:
+    return bool(torch.is_autocast_enabled(next(model.parameters()).device.type))
+
+
+def mask_dtype(model: Module) -> str:
+    """That of the attention's queries. On CUDA, a mask of another is refused or misread."""
+    if is_autocast(model):
+        dtype = torch.get_autocast_dtype(next(model.parameters()).device.type)
+    else:
+        dtypes = (part.dtype for part in model.parameters() if part.is_floating_point())
+        dtype = next(dtypes, torch.float32)
+    return str(dtype).removeprefix("torch.")
