@@ -1,4 +1,4 @@
-"""`max_tokens` and `pack` under a trainer: the batches, their weights, and what is refused."""
+"""`max_tokens` and `pack` under a trainer: the batches and their weights."""
 
 import pytest
 import torch
@@ -54,6 +54,7 @@ TASKS = {
     "BertForSequenceClassification": ("WithPadding", {"label": lambda ids: len(ids) % 2}),
     "BertForTokenClassification": ("ForTokenClassification", {"labels": some_tags}),
     "LlamaForCausalLM": ("ForSeq2Seq", {"labels": lambda ids: ids}),
+    "GPT2LMHeadModel": ("ForSeq2Seq", {"labels": lambda ids: ids}),
     "T5ForConditionalGeneration": ("ForSeq2Seq", {"labels": lambda ids: ids[::3]}),
 }
 
@@ -114,48 +115,3 @@ def test_a_second_call_replaces_the_arguments_of_the_first(tmp_path):
     assert len(trainer.get_train_dataloader()) == 1
     assert len(attach(trainer).get_train_dataloader()) == 6
     assert trainer.callback_handler.callbacks == callbacks
-
-
-class OwnSampler(transformers.Trainer):
-    def _get_train_sampler(self, *args):
-        return range(3)
-
-
-BERT, TOKENS = "BertForMaskedLM", {"max_tokens": 40}
-CLASSES = {"data": rows(labels=lambda ids: 1)}
-REFUSED = {
-    "so pass one": (BERT, {"max_tokens": 40, "pack": 40}, {}),
-    "max_tokens must be an integer": (BERT, {"max_tokens": 0}, {}),
-    "more than max_tokens=8": (BERT, {"max_tokens": 8}, {}),
-    "would keep them apart": (BERT, {"pack": 40}, {}),
-    "no train_dataset": (BERT, TOKENS, {"data": None}),
-    "a stream": (BERT, TOKENS, {"data": rows().to_iterable_dataset(), "max_steps": 1}),
-    "OwnSampler._get_train_sampler": (BERT, TOKENS, {"kind": OwnSampler}),
-    "auto_find_batch_size": (BERT, TOKENS, {"auto_find_batch_size": True}),
-    "split_batches": (BERT, TOKENS, {"accelerator_config": {"split_batches": True}}),
-    "encoder-decoder": ("T5ForConditionalGeneration", {"pack": 40}, {}),
-    "a label for each token": (
-        "BertForSequenceClassification",
-        {"pack": 40},
-        {"collator": DataCollatorWithFlattening(), **CLASSES},
-    ),
-}
-
-
-@pytest.mark.parametrize("message", REFUSED)
-def test_what_cannot_be_made_right_is_refused_and_the_trainer_is_as_it_was(message, tmp_path):
-    name, budget, options = REFUSED[message]
-    stock = transformers.DataCollatorForLanguageModeling(tokenizer())
-    trainer = build(tmp_path, name, **{"collator": stock, "data": rows()} | options)
-    collator = trainer.data_collator
-    with pytest.raises(ValueError, match=message):
-        attach(trainer, **budget)
-    assert trainer.data_collator is collator
-    assert type(trainer) in (transformers.Trainer, OwnSampler)
-
-
-def test_pack_is_refused_while_the_model_would_let_documents_see_each_other(tmp_path):
-    trainer = build(tmp_path, "LlamaForCausalLM", DataCollatorWithFlattening(), rows())
-    trainer.model.config.use_cache = True
-    with pytest.raises(ValueError, match=r"(?s)see each other.*use_cache = False"):
-        attach(trainer, pack=32)

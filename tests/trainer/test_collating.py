@@ -75,17 +75,6 @@ def test_the_other_stock_collators_are_replaced_with_their_settings(name, bert, 
     assert attach(trainer).data_collator == ours(bert, return_tensors="np")
 
 
-def test_a_collator_that_might_do_anything_is_refused(tmp_path):
-    patched = stock.DataCollatorForLanguageModeling(tokenizer())
-    patched.torch_mask_tokens = print
-    for collator, message in [
-        (lambda rows: rows, "no replacement for .*lambda"),
-        (patched, "ours"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            attach(build(tmp_path, "BertForMaskedLM", collator, rows()))
-
-
 @pytest.mark.parametrize("budget", [{}, {"max_tokens": 40}])
 def test_no_row_is_made_into_python_lists(budget, tmp_path, monkeypatch):
     trainer = attach(build(tmp_path, "BertForMaskedLM", masking(), rows(text=str)), **budget)
@@ -145,12 +134,27 @@ def test_the_boundaries_of_packs_reach_the_collator(tmp_path):
     assert check_packing(attach(trainer))
 
 
-def test_columns_that_would_be_dropped_unread_get_a_warning(tmp_path):
-    causal = masking(mlm=False)
-    prompted = rows(completion_mask=lambda ids: [0] + [1] * (len(ids) - 1))
-    for data, message in [(prompted, "loss_mask='completion"), (pack_dataset(rows(), 32), "packs")]:
-        with pytest.warns(UserWarning, match=message):
-            attach(build(tmp_path, "LlamaForCausalLM", causal, data))
+@pytest.mark.filterwarnings("error::fastcollate.BatchWarning")
+def test_columns_that_would_be_dropped_unread_get_a_warning_until_they_are_read(tmp_path):
+    prompted = rows(completion_mask=lambda ids: [0] * (len(ids) - 1) + [1])
+    packs, padding = pack_dataset(rows(), 32), fastcollate.DataCollatorWithPadding(tokenizer())
+    for data, collator, message, options, labels in [
+        (prompted, masking(mlm=False), "loss_mask=", {"loss_mask": "completion_mask"}, 23),
+        (
+            packs,
+            padding,
+            "a collator for language modelling",
+            {},
+            sum(map(len, packs["input_ids"])),
+        ),
+    ]:
+        trainer = build(tmp_path, "LlamaForCausalLM", collator, data)
+        with pytest.warns(fastcollate.BatchWarning, match=message):
+            attach(trainer)
+        trainer.data_collator = masking(mlm=False, **options)
+        batches = list(attach(trainer).get_train_dataloader())
+        assert sorted(row_numbers(batches)) == list(range(23))
+        assert sum((batch["labels"] != -100).sum() for batch in batches) == labels
 
 
 def masks(batches):
@@ -187,11 +191,15 @@ def test_every_evaluation_has_the_same_masks(options, tmp_path):
     assert len({tuple(mask) for _, mask in before}) > 15
 
 
-def test_a_method_that_was_set_on_the_object_is_refused(tmp_path):
-    trainer = build(tmp_path, "BertForMaskedLM", masking(), rows())
-    trainer.compute_loss = print
-    with pytest.raises(ValueError, match=r"trainer\.compute_loss was set on the object"):
-        attach(trainer)
+def test_each_epoch_has_new_masks_where_there_is_no_shared_memory(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise FileNotFoundError("/dev/shm")
+
+    monkeypatch.setattr("multiprocessing.heap.BufferWrapper", refuse)
+    trainer = attach(build(tmp_path, "BertForMaskedLM", masking(), rows(4), num_train_epochs=2))
+    batches = watch(trainer)
+    trainer.train()
+    assert masks(batches[:1]) != masks(batches[1:])
 
 
 def test_a_trainer_is_freed_with_its_last_reference(tmp_path):

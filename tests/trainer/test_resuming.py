@@ -7,6 +7,7 @@ import pytest
 
 import fastcollate
 from fastcollate import attach
+from fastcollate.trainer.versions import transformers_version
 from trainers import RUNS, broken_and_unbroken, build, masking, rows, tokenizer, weights
 
 ACCUMULATED = {"gradient_accumulation_steps": 2}
@@ -24,6 +25,7 @@ CASES = {
 }
 
 
+@pytest.mark.skipif(transformers_version() < (4, 57), reason="its Trainer resumes inexactly")
 @pytest.mark.parametrize("case", CASES)
 def test_a_resumed_run_ends_with_the_same_weights(case, tmp_path):
     run, data, options = CASES[case]
@@ -78,6 +80,10 @@ def test_a_state_that_json_cannot_hold_is_refused_before_the_first_step(tmp_path
     collator.level = np.int64(0)
     with pytest.raises(ValueError, match="return only lists, dicts"):
         attach(build(tmp_path, "BertForMaskedLM", collator, rows())).train()
+    collator.level = 0
+    trainer = attach(build(tmp_path, "BertForMaskedLM", collator, rows(), max_steps=1))
+    trainer.train()
+    assert trainer.state.stateful_callbacks["fastcollate"]["collator"] == {"level": 1}
 
 
 @pytest.fixture
@@ -101,6 +107,7 @@ def test_a_checkpoint_of_other_batches_is_refused_unless_the_epoch_starts_again(
     ]:
         with pytest.raises(ValueError, match=message):
             resume(checkpoint, budget, **options)
+    assert resume(checkpoint, 40).global_step > 1
     assert resume(checkpoint, 48, ignore_data_skip=True).global_step > 1
 
 

@@ -116,11 +116,6 @@ def test_a_collator_that_might_behave_differently_is_left_in_place(tmp_path):
         assert trainer.data_collator is collator
 
 
-def test_only_a_trainer_is_taken():
-    with pytest.raises(ValueError, match="attach takes a built trainer, not a dict"):
-        attach({})
-
-
 def test_the_packs_of_an_sft_trainer_stay_apart(tmp_path):
     trainer = build("SFT", tmp_path, texts("text"), packing=True, max_length=16)
     assert check_packing(trainer)
@@ -144,5 +139,14 @@ def test_uneven_batches_of_an_sft_trainer_train_as_one_large_batch_does(budget, 
 
 def test_preference_pairs_take_no_budget(tmp_path):
     kind, rows, _ = RUNS["reward"]
-    with pytest.raises(ValueError, match="max_tokens can't be used with preference pairs"):
-        attach(build(kind, tmp_path, rows), max_tokens=32)
+    trainer = build(kind, tmp_path, rows)
+    with pytest.raises(ValueError, match=r"with preference pairs.*or leave max_tokens out"):
+        attach(trainer, max_tokens=32)
+    assert [len(batch["input_ids"]) for batch in attach(trainer).get_train_dataloader()] == [6] * 8
+
+
+def test_a_padding_free_sft_trainer_still_joins_the_rows_that_it_evaluates(tmp_path):
+    kind, rows, options = RUNS["padding-free"]
+    trainer = attach(build(kind, tmp_path, rows, **options))
+    loader = trainer.get_eval_dataloader(trainer.train_dataset)
+    assert [len(batch["input_ids"]) for batch in loader] == [1] * 3

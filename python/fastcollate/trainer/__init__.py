@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from fastcollate.trainer.budget import Budget
 from fastcollate.trainer.columns import warn_of_unread
 from fastcollate.trainer.replacement import guard_labels, replacement
+from fastcollate.trainer.versions import check_transformers
 
-Trainer = TypeVar("Trainer")
+if TYPE_CHECKING:
+    from transformers import Trainer
+
+T = TypeVar("T", bound="Trainer")
 
 
-def attach(trainer: Trainer, *, max_tokens: int | None = None, pack: int | None = None) -> Trainer:
+def attach(trainer: T, *, max_tokens: int | None = None, pack: int | None = None) -> T:
     """Makes a `Trainer`, or trl's SFT, DPO or reward trainer, collate with fastcollate.
 
     A stock collator is replaced by ours with the same settings. It reads Arrow in place and gets
@@ -35,7 +39,8 @@ def attach(trainer: Trainer, *, max_tokens: int | None = None, pack: int | None 
         trainer: A built trainer. It is changed, and returned.
         max_tokens: Trains on batches of rows of similar length, with rows × padded width within
             this, in place of `per_device_train_batch_size` rows.
-        pack: Trains on one pack of this capacity at a time instead. The model is checked for leaks.
+        pack: Trains on rows that are joined, up to this many tokens a batch, instead. The layout
+            that keeps them apart in this model is found by experiment. Evaluation stays padded.
 
     Raises:
         ValueError: The collator has no replacement, or the trainer can't take such batches.
@@ -44,16 +49,17 @@ def attach(trainer: Trainer, *, max_tokens: int | None = None, pack: int | None 
     return trainer
 
 
-def _attach(trainer: Any, budget: Budget | None) -> None:
+def _attach(trainer: Trainer, budget: Budget | None) -> None:
     if not hasattr(trainer, "data_collator") or not hasattr(trainer, "callback_handler"):
         raise ValueError(f"attach takes a built trainer, not a {type(trainer).__name__}")
+    check_transformers()
     from fastcollate.trainer.attached import check_not_patched, install
+    from fastcollate.trainer.fitting import fit
 
     check_not_patched(trainer)
     collator = replacement(trainer.data_collator)
-    if budget is not None:
-        budget.check(trainer, collator)
+    remedy = fit(trainer, budget.collator(collator) if budget else collator, budget)
     warn_of_unread(trainer, collator)
     guard_labels(trainer, collator)
     trainer.data_collator = collator
-    install(trainer, budget)
+    install(trainer, budget, remedy)

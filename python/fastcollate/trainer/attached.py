@@ -11,12 +11,17 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from fastcollate.leaks.remedies import Remedy
+from fastcollate.protocols import CollateFn
 from fastcollate.trainer import loaders, weights
 from fastcollate.trainer.budget import Budget, read_in_place
-from fastcollate.trainer.progress import Progress
+from fastcollate.trainer.checkpoints import CheckpointCallback
 from fastcollate.trainer.replacement import check_labels
 
 if TYPE_CHECKING:
+    from datasets import Dataset
+    from torch import Tensor
+    from torch.utils.data import DataLoader
     from transformers import Trainer
 else:
     Trainer = object
@@ -25,38 +30,44 @@ else:
 @dataclass
 class _Attachment:
     budget: Budget | None = None
-    progress: Progress = field(default_factory=Progress)
+    remedy: Remedy = field(default_factory=Remedy)
+    callback: CheckpointCallback = field(default_factory=CheckpointCallback)
     # The weights of the step's remaining batches, and that of the one being trained on.
-    waiting: deque[Any] = field(default_factory=deque)
-    weight: Any = None
+    waiting: deque[Tensor] = field(default_factory=deque)
+    weight: Tensor | None = None
 
 
 class Attached(Trainer):  # type: ignore[misc]
     _fastcollate: _Attachment
 
-    def get_train_dataloader(self) -> Any:
-        run = loaders.for_training(self, super().get_train_dataloader, self._fastcollate.budget)
-        self._fastcollate.progress.next_run = run
-        return run.loader
+    def get_train_dataloader(self) -> DataLoader:
+        own = self._fastcollate
+        made = loaders.for_training(self, super().get_train_dataloader, own.budget, own.remedy)
+        own.callback.latest = made
+        return made.loader
 
-    def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        with loaders.for_evaluation(self):
+    def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> DataLoader:
+        own, gathers = self._fastcollate, self.compute_metrics is not None
+        with loaders.for_evaluation(self, own.budget, own.remedy, gathers):
             return super().get_eval_dataloader(*args, **kwargs)
 
-    def get_test_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        with loaders.for_evaluation(self):
+    def get_test_dataloader(self, *args: Any, **kwargs: Any) -> DataLoader:
+        own = self._fastcollate
+        with loaders.for_evaluation(self, own.budget, own.remedy, gathers=True):
             return super().get_test_dataloader(*args, **kwargs)
 
-    def _remove_unused_columns(self, *args: Any, **kwargs: Any) -> Any:
+    def _remove_unused_columns(self, *args: Any, **kwargs: Any) -> Dataset:
         return read_in_place(super()._remove_unused_columns(*args, **kwargs))
 
-    def _reject_skip_prepare_without_labels(self, datasets: dict[str, Any], collator: Any) -> None:
+    def _reject_skip_prepare_without_labels(
+        self, datasets: dict[str, Dataset], collator: CollateFn
+    ) -> None:
         check_labels(super()._reject_skip_prepare_without_labels, datasets, collator)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         batches, items = super().get_batch_samples(*args, **kwargs)
-        run = self._fastcollate.progress.run
-        found = weights.of(self, batches, run.mean_rows if run else None)
+        current = self._fastcollate.callback.current
+        found = weights.of(self, batches, current.mean_rows if current else None)
         self._fastcollate.waiting = deque(found)
         return batches, None if found else items
 
@@ -79,7 +90,7 @@ def _subclass(kind: type) -> type:
     return type(kind.__name__, (Attached, kind), {"__module__": __name__, "_stock": kind})
 
 
-def check_not_patched(trainer: Any) -> None:
+def check_not_patched(trainer: Trainer) -> None:
     if names := vars(Attached).keys() & vars(trainer).keys():
         raise ValueError(
             f"trainer.{min(names)} was set on the object, and would hide the one that attach adds; "
@@ -87,12 +98,12 @@ def check_not_patched(trainer: Any) -> None:
         )
 
 
-def install(trainer: Any, budget: Budget | None) -> None:
+def install(trainer: Trainer, budget: Budget | None, remedy: Remedy) -> None:
     if not isinstance(trainer, Attached):
         kind: type = type(trainer)
         trainer.__class__ = _subclass(kind)
         trainer._fastcollate = _Attachment()
-        trainer.add_callback(trainer._fastcollate.progress)
-    trainer._fastcollate.budget = budget
+        trainer.add_callback(trainer._fastcollate.callback)
+    trainer._fastcollate.budget, trainer._fastcollate.remedy = budget, remedy
     # Loaders with persistent workers are kept, and hold the collator that they were made with.
     vars(trainer).pop("_eval_dataloaders", None)

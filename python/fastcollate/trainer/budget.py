@@ -4,19 +4,29 @@ from __future__ import annotations
 
 import copy
 import sys
-import warnings
 from dataclasses import dataclass
-from typing import Any
+from itertools import islice
+from typing import TYPE_CHECKING
 
 from fastcollate import trl
 from fastcollate.arrow import zero_copy
-from fastcollate.leaks.check import check_packing
+from fastcollate.collation.foreign import needs_of
+from fastcollate.collation.needs import Needs
+from fastcollate.loader.bounds import check_budget
 from fastcollate.loader.loader import Loader
 from fastcollate.options import bounded
+from fastcollate.protocols import CollateFn, Columns, Row
 from fastcollate.sources.arrow import is_dataset
-from fastcollate.trainer.columns import keeping
+from fastcollate.sources.kinds import source_of
+from fastcollate.sources.source import TokenColumn
+from fastcollate.trainer import layouts
 
-_ROWS_CHECKED = 4
+if TYPE_CHECKING:
+    from torch.utils.data import Dataset
+    from transformers import Trainer, TrainingArguments
+
+# Of so many batches, the one with the most rows is tried on the model.
+_BATCHES_READ = 1024
 
 
 @dataclass(frozen=True)
@@ -32,15 +42,17 @@ class Budget:
             return cls(bounded("max_tokens", max_tokens, 1), None)
         return None if pack is None else cls(None, bounded("pack", pack, 1, bits=31))
 
-    def collator(self, collator: Any) -> Any:
-        """The one for training. Evaluation keeps the trainer's, whose rows can be gathered."""
-        if self.pack is not None and getattr(collator, "padding_free", None) is False:
-            collator = copy.copy(collator)
-            collator.padding_free = True
-        return collator
+    def collator(self, collator: CollateFn) -> CollateFn:
+        """The one for training."""
+        return collator if self.pack is None else layouts.packed(collator)
 
-    def plan(self, trainer: Any, collator: Any) -> tuple[Any, Loader]:
-        """The rows, with the columns that the trainer keeps, and this rank's batches of them."""
+    def check(self, needs: Needs, batch: Columns, _rows: int) -> None:
+        check_budget(batch, needs, self.max_tokens, self.pack, None)
+
+    def plan(
+        self, trainer: Trainer, collator: CollateFn, rank: int | None = None
+    ) -> tuple[Dataset, Loader]:
+        """The rows, with the columns that the trainer keeps, and a rank's batches of them."""
         if obstacle := _obstacle(trainer, collator, self.pack is not None):
             name = "max_tokens" if self.pack is None else "pack"
             raise ValueError(f"{name} can't be used with {obstacle}, or leave {name} out")
@@ -55,7 +67,7 @@ class Budget:
             pack=self.pack,
             shuffle=True,
             seed=seed_of(args),
-            rank=args.process_index,
+            rank=args.process_index if rank is None else rank,
             world_size=args.world_size,
             drop_last=args.dataloader_drop_last,
         )
@@ -66,39 +78,24 @@ class Budget:
             )
         return data, loader
 
-    def check(self, trainer: Any, collator: Any) -> None:
-        collator = self.collator(collator)
-        with keeping(trainer, collator):
-            data, loader = self.plan(trainer, collator)
-            if self.pack is None:
-                return
-            numbers = next((rows for rows in loader.batch_sampler if len(rows) > 1), [])
-            if rows := [data[number] for number in numbers[:_ROWS_CHECKED]]:
-                collate = trainer._get_collator_with_removed_columns(copy.copy(collator))
-                _check_pack(trainer, collate, rows)
+    def trial_batches(
+        self, trainer: Trainer, collator: CollateFn, window: int | None
+    ) -> list[list[Row]]:
+        """Rows to try the model on: a full batch, and the longest row if it is past the `window`.
+
+        All ranks try the same ones, so that they find the same layout or all raise.
+        """
+        data, loader = self.plan(trainer, collator, rank=0)
+        batches = [max(islice(loader.batch_sampler, _BATCHES_READ), key=len)]
+        if window is not None:
+            needs = needs_of(collator)
+            lengths = source_of(data, needs.fields).lengths([TokenColumn((needs.ids,))])[0].longest
+            if lengths.max() > window:
+                batches.append([int(lengths.argmax()), int(lengths.argmin())])
+        return [[data[number] for number in numbers] for numbers in batches]
 
 
-def _check_pack(trainer: Any, collate: Any, rows: list[Any]) -> None:
-    batch = collate(rows)
-    if "labels" in batch and batch["labels"].shape != batch["input_ids"].shape:
-        raise ValueError(
-            "pack needs a label for each token, since a model pools a pack as one row; "
-            "pass max_tokens instead"
-        )
-    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
-        warnings.warn(
-            "a sharded model can't run before training, so it was not checked for leaks between "
-            "packed documents; run check_packing on a small model of its kind",
-            stacklevel=5,
-        )
-        return
-    with trainer.accelerator.autocast():
-        report = check_packing(trainer.model, collate, rows=rows)
-    if not report:
-        raise ValueError(f"pack would change what this model learns. {report}")
-
-
-def _obstacle(trainer: Any, collator: Any, packs: bool) -> str | None:
+def _obstacle(trainer: Trainer, collator: CollateFn, packs: bool) -> str | None:
     """What is in the way, and what to do about it."""
     from torch.utils.data import IterableDataset
     from transformers import Trainer
@@ -127,18 +124,23 @@ def _obstacle(trainer: Any, collator: Any, packs: bool) -> str | None:
         return "tensor, context or sequence parallelism; use data parallelism alone"
     if packs and getattr(getattr(trainer.model, "config", None), "is_encoder_decoder", False):
         return "an encoder-decoder model; pass max_tokens instead"
+    if packs and needs_of(collator).layout != "packed":
+        return (
+            "a collator that has no packed layout, as those for language modelling and token "
+            "classification have; pass max_tokens instead"
+        )
     return None
 
 
-def ranks_share_batches(trainer: Any) -> bool:
+def ranks_share_batches(trainer: Trainer) -> bool:
     config = getattr(trainer.accelerator, "parallelism_config", None)
     return bool(trainer.get_tp_size() > 1 or (config and config.non_data_parallel_size > 1))
 
 
-def seed_of(args: Any) -> int:
+def seed_of(args: TrainingArguments) -> int:
     return int(args.seed if args.data_seed is None else args.data_seed)
 
 
-def read_in_place(dataset: Any) -> Any:
+def read_in_place(dataset: Dataset) -> Dataset:
     """A subclass may fetch rows in its own way, and is left to."""
     return zero_copy(dataset) if type(dataset) is sys.modules["datasets"].Dataset else dataset

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import copy
-import ctypes
-from multiprocessing.sharedctypes import RawArray
+import struct
+from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import get_worker_info
 
 from fastcollate.collation.draws import BatchSeed, Draws
 from fastcollate.collation.objective import RandomCollator
+from fastcollate.collation.shared_memory import shared_bytes
+from fastcollate.leaks.remedies import Remedy
+from fastcollate.protocols import CollateFn, Columns, Row
+
+# The passes begun, the epoch, and its first batch.
+_PASS = struct.Struct("3q")
 
 
-class _Evaluation(BatchSeed):
+class _EvaluationSeed(BatchSeed):
     def draw(self, seed: int | None, per_example: bool) -> Draws:
         return super().draw(seed or 0, per_example=True)
 
@@ -21,9 +27,13 @@ class _Evaluation(BatchSeed):
 class Collating:
     """For evaluation: a row's mask follows from its tokens, whatever the batch, rank or epoch."""
 
-    def __init__(self, collator: Any, hidden: list[str]) -> None:
+    # Raises if a batch can't be used, given the batch and the count of its rows.
+    check: Callable[[Columns, int], None] | None = None
+
+    def __init__(self, collator: CollateFn, hidden: list[str], remedy: Remedy) -> None:
         """`hidden` are the columns that were kept for the collator alone."""
-        self.collator, self._hidden = collator, hidden
+        self.collator: Any = collator
+        self._hidden, self._remedy = hidden, remedy
 
     def __getattr__(self, name: str) -> Any:
         """A subclass of the trainer may look at the collator while it makes a loader."""
@@ -31,30 +41,41 @@ class Collating:
             raise AttributeError(name)
         return getattr(self.collator, name)
 
-    def __call__(self, rows: Any) -> Any:
-        return self._collate(rows, _Evaluation(seed=0, epoch=0, batch=0))
+    def __call__(self, rows: list[Row]) -> Columns:
+        return self._collate(rows, _EvaluationSeed(seed=0, epoch=0, batch=0))
 
-    def _collate(self, rows: Any, turn: BatchSeed) -> Any:
-        batch = turn.collate(self.collator, rows)
+    def _collate(self, rows: list[Row], batch_seed: BatchSeed) -> Columns:
+        batch: Columns = batch_seed.collate(self.collator, rows)
         for name in self._hidden:
             batch.pop(name, None)
-        return batch
+        if self.check is not None:
+            self.check(batch, len(rows))
+        return self._remedy.finish(batch)
 
 
 class Training(Collating):
     """Masks follow from the seed, the epoch and the batch's place, so resuming needs no count."""
 
-    def __init__(self, collator: Any, hidden: list[str], seed: int, rank: int, ranks: int) -> None:
-        super().__init__(collator, hidden)
+    def __init__(
+        self,
+        collator: CollateFn,
+        hidden: list[str],
+        remedy: Remedy,
+        *,
+        seed: int,
+        rank: int,
+        ranks: int,
+    ) -> None:
+        super().__init__(collator, hidden, remedy)
         self._seed, self._rank, self._ranks = seed, rank, ranks
-        # The passes begun, the epoch and its first batch. Persistent workers must see them change.
-        self._shared = RawArray(ctypes.c_int64, 3)
+        # Persistent workers must see a new pass begin.
+        self._shared = shared_bytes(_PASS.size)
         self._pass = self._made = 0
         # The states of a collator that has its own, by the batches of the epoch made until then.
         # accelerate reads ahead, so the latest is not the one for a checkpoint.
-        self._states: dict[int, Any] = {}
+        self._states: dict[int, object] = {}
 
-    def begin(self, epoch: int, first: int, state: Any) -> None:
+    def begin(self, epoch: int, first: int, state: object) -> None:
         """Starts a pass at batch `first`, with the collator as `state` left it if there is one."""
         if state is not None:
             self.collator.load_state_dict(copy.deepcopy(state))
@@ -63,10 +84,10 @@ class Training(Collating):
             self.collator.set_epoch(epoch)
         if state is not None and first:
             self.collator.load_state_dict(copy.deepcopy(state))
-        self._shared[:] = [self._shared[0] + 1, epoch, first]
+        _PASS.pack_into(self._shared, 0, _PASS.unpack_from(self._shared)[0] + 1, epoch, first)
 
-    def __call__(self, rows: Any) -> Any:
-        passes, epoch, first = self._shared[:]
+    def __call__(self, rows: list[Row]) -> Columns:
+        passes, epoch, first = _PASS.unpack_from(self._shared)
         if passes != self._pass:
             self._pass, self._made = passes, 0
         # Workers take batches in turn.
@@ -78,12 +99,12 @@ class Training(Collating):
             self._states[number + 1] = state
         return batch
 
-    def state_after(self, batches: int) -> Any:
+    def state_after(self, batches: int) -> object:
         """The collator's own state once it had made so many. Earlier ones are forgotten."""
         self._states = {made: kept for made, kept in self._states.items() if made >= batches}
         return self._states[batches] if batches in self._states else self._own_state()
 
-    def _own_state(self) -> Any:
+    def _own_state(self) -> object:
         method = getattr(type(self.collator), "state_dict", RandomCollator.state_dict)
         if method is RandomCollator.state_dict:
             return None

@@ -2,33 +2,26 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
-from fastcollate import trl
 from fastcollate.collation.causal import PROMPT_MASKS, prompt_notice
-from fastcollate.collators.flattening import DataCollatorWithFlattening
-from fastcollate.collators.language_modeling import DataCollatorForLanguageModeling
-from fastcollate.collators.whole_words import DataCollatorForWholeWordMask
+from fastcollate.collation.foreign import needs_of
+from fastcollate.errors import warn
+from fastcollate.protocols import CollateFn
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 
-def _read_by(collator: Any) -> list[str]:
-    names = [name] if (name := getattr(collator, "loss_mask", None)) else []
-    if isinstance(collator, DataCollatorWithFlattening | trl.DataCollatorForLanguageModeling):
-        names.append("seq_lengths")
-    if isinstance(collator, DataCollatorForWholeWordMask):
-        names.append("chinese_ref")
-    if isinstance(collator, DataCollatorForLanguageModeling) and collator.mlm:
-        names.append("special_tokens_mask")
-        if collator.whole_word_mask:
-            names += ["word_ids", "offset_mapping"]
-    return names
+def _read_by(collator: CollateFn) -> list[str]:
+    needs = needs_of(collator)
+    return list(dict.fromkeys([*needs.reads, *["seq_lengths"] * needs.reads_packs]))
 
 
 @contextmanager
-def keeping(trainer: Any, collator: Any) -> Iterator[list[str]]:
+def keeping(trainer: Trainer, collator: CollateFn) -> Iterator[list[str]]:
     """Meanwhile the trainer keeps the collator's columns too. Gives those not for the model."""
     if not trainer.args.remove_unused_columns:
         yield []
@@ -43,7 +36,7 @@ def keeping(trainer: Any, collator: Any) -> Iterator[list[str]]:
         trainer._signature_columns = taken
 
 
-def warn_of_unread(trainer: Any, collator: Any) -> None:
+def warn_of_unread(trainer: Trainer, collator: CollateFn) -> None:
     """A collator objects to these columns itself, but under a trainer it never sees them."""
     if not trainer.args.remove_unused_columns:
         return
@@ -52,18 +45,14 @@ def warn_of_unread(trainer: Any, collator: Any) -> None:
         names = list(data[0])
     else:
         names = getattr(data, "column_names", None) or []
-    if "seq_lengths" in names and "seq_lengths" not in _read_by(collator):
-        warnings.warn(
+    unread = set(names) - set(_read_by(collator))
+    if "seq_lengths" in unread:
+        warn(
             "the rows are packs, but this collator does not read 'seq_lengths', so their documents "
-            "will see each other. Use DataCollatorWithFlattening, or remove the column",
-            stacklevel=4,
+            "will see each other. Use a collator for language modelling or token classification, "
+            "or train on the rows as they were before packing"
         )
-    if isinstance(collator, DataCollatorWithFlattening):
-        trains_on_all = "labels" not in names
-    elif isinstance(collator, DataCollatorForLanguageModeling) and not collator.mlm:
-        trains_on_all = not (collator.keep_labels and "labels" in names)
-    else:
-        return
-    for name in PROMPT_MASKS:
-        if name in names and trains_on_all and collator.loss_mask is None:
-            warnings.warn(prompt_notice(name), stacklevel=4)
+    rule = needs_of(collator).trains_on_prompt
+    if rule == "always" or (rule == "unless labelled" and "labels" not in names):
+        for name in sorted(unread.intersection(PROMPT_MASKS)):
+            warn(prompt_notice(name))

@@ -2,48 +2,77 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from accelerate.data_loader import prepare_data_loader
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
+from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import seed_worker
 
+from fastcollate.collation.foreign import needs_of
+from fastcollate.leaks.remedies import Remedy
+from fastcollate.protocols import CollateFn, Columns
 from fastcollate.sources.arrow import is_dataset
+from fastcollate.trainer import layouts
 from fastcollate.trainer.budget import Budget, ranks_share_batches, seed_of
+from fastcollate.trainer.checkpoints import TrainingLoader
 from fastcollate.trainer.collating import Collating, Training
 from fastcollate.trainer.columns import keeping
-from fastcollate.trainer.progress import Run
 
 
 @contextmanager
-def for_evaluation(trainer: Any) -> Iterator[None]:
-    collator = trainer.data_collator
-    with keeping(trainer, collator) as hidden, _using(trainer, Collating(collator, hidden)):
-        yield
+def for_evaluation(
+    trainer: Trainer, budget: Budget | None, remedy: Remedy, gathers: bool
+) -> Iterator[None]:
+    """`gathers` says whether the predictions are kept, which takes a line for each row."""
+    collator, gathers = trainer.data_collator, gathers and not trainer.args.prediction_loss_only
+    if gathers or (budget and budget.pack):
+        collator = layouts.padded(collator)
+    collator = layouts.with_options(collator, remedy.layout)
+    needs = needs_of(collator)
+    with keeping(trainer, collator) as hidden:
+        collate = Collating(collator, hidden, remedy if needs.layout == "packed" else Remedy())
+        if gathers and needs.reads_packs:
+            collate.check = partial(_check_lines, needs.ids)
+        with _using(trainer, collate):
+            yield
 
 
-def for_training(trainer: Any, stock: Callable[[], Any], budget: Budget | None) -> Run:
+def _check_lines(ids: str, batch: Columns, rows: int) -> None:
+    """accelerate cuts the last predictions to the count of rows, to drop those that it repeats."""
+    if (lines := len(batch.get(ids, ()))) > rows:
+        raise ValueError(
+            f"the rows are packs, and {rows} of them gave {lines} lines, but the trainer keeps one "
+            "prediction for each row; evaluate on the rows as they were before packing"
+        )
+
+
+def for_training(
+    trainer: Trainer, stock: Callable[[], DataLoader], budget: Budget | None, remedy: Remedy
+) -> TrainingLoader:
     args = trainer.args
     collator = budget.collator(trainer.data_collator) if budget else trainer.data_collator
+    collator = layouts.with_options(collator, remedy.layout)
     # Ranks that work on one batch must mask it alike.
-    place = (0, 1) if ranks_share_batches(trainer) else (args.process_index, args.world_size)
+    rank, ranks = (0, 1) if ranks_share_batches(trainer) else (args.process_index, args.world_size)
     with keeping(trainer, collator) as hidden:
-        collate = Training(collator, hidden, seed_of(args), *place)
+        collate = Training(collator, hidden, remedy, seed=seed_of(args), rank=rank, ranks=ranks)
         if budget is None:
             with _using(trainer, collate):
-                return Run(stock(), collate, None, None)
+                return TrainingLoader(stock(), collate, None, None)
+        collate.check = partial(budget.check, needs_of(collator))
         data, plan = budget.plan(trainer, collator)
         loader = _prepared(trainer, data, plan.batch_sampler, collate)
     mean_rows = len(data) / (len(plan) * args.world_size)
-    return Run(loader, collate, _described(plan.state_dict(), args), mean_rows)
+    return TrainingLoader(loader, collate, _described(plan.state_dict(), args), mean_rows)
 
 
 @contextmanager
-def _using(trainer: Any, collate: Collating) -> Iterator[None]:
+def _using(trainer: Trainer, collate: Collating) -> Iterator[None]:
     collator, trainer.data_collator = trainer.data_collator, collate
     try:
         yield
@@ -51,7 +80,9 @@ def _using(trainer: Any, collate: Collating) -> Iterator[None]:
         trainer.data_collator = collator
 
 
-def _prepared(trainer: Any, data: Any, sampler: Any, collate: Any) -> Any:
+def _prepared(
+    trainer: Trainer, data: Dataset, sampler: Iterable[list[int]], collate: CollateFn
+) -> DataLoader:
     args = trainer.args
     if not is_dataset(data):
         collate = trainer._get_collator_with_removed_columns(collate, description="Training")
@@ -81,7 +112,7 @@ def _prepared(trainer: Any, data: Any, sampler: Any, collate: Any) -> Any:
     )
 
 
-def _described(state: dict[str, Any], args: Any) -> dict[str, Any]:
+def _described(state: dict[str, Any], args: TrainingArguments) -> dict[str, Any]:
     """All that decides which batches a number of steps has used up."""
     names = ("rows", "max_tokens", "pack", "seed", "world_size", "drop_last")
     return {name: state["settings"][name] for name in names} | {

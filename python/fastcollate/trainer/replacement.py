@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from fastcollate import trl
 from fastcollate.collation.base import Collator
@@ -17,6 +18,11 @@ from fastcollate.collators.permutation import DataCollatorForPermutationLanguage
 from fastcollate.collators.seq2seq import DataCollatorForSeq2Seq
 from fastcollate.collators.token_classification import DataCollatorForTokenClassification
 from fastcollate.collators.whole_words import DataCollatorForWholeWordMask
+from fastcollate.protocols import CollateFn
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+    from transformers import Trainer
 
 _SFT, _STOCK = "trl.trainer.sft_trainer", "transformers.data.data_collator"
 _NAMESAKES = (
@@ -31,7 +37,7 @@ _NAMESAKES = (
     DefaultDataCollator,
 )
 # By the exact class, since a subclass may do anything.
-_REPLACEMENTS: dict[tuple[str, str], Any] = {
+_REPLACEMENTS: dict[tuple[str, str], Callable[..., Collator]] = {
     (_SFT, "DataCollatorForLanguageModeling"): trl.DataCollatorForLanguageModeling,
     ("trl.trainer.dpo_trainer", "DataCollatorForPreference"): trl.DataCollatorForPreference,
     ("trl.trainer.reward_trainer", "DataCollatorForPreference"): trl.DataCollatorForReward,
@@ -42,7 +48,7 @@ _NOT_SETTINGS = ("generator", "tf_experimental_compile")
 _GUARD = "_reject_skip_prepare_without_labels"
 
 
-def replacement(theirs: Any) -> Any:
+def replacement(theirs: CollateFn) -> CollateFn:
     if isinstance(theirs, Collator) or theirs is default_data_collator:
         return theirs
     kind = theirs if hasattr(theirs, "__qualname__") else type(theirs)
@@ -72,11 +78,11 @@ def replacement(theirs: Any) -> Any:
     return ours(**{key: getattr(theirs, key) for key in fields})
 
 
-def _field_names(collator: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(collator)]
+def _field_names(collator: CollateFn) -> list[str]:
+    return [field.name for field in dataclasses.fields(collator)]  # type: ignore[arg-type]
 
 
-def guard_labels(trainer: Any, collator: Any) -> None:
+def guard_labels(trainer: Trainer, collator: CollateFn) -> None:
     """trl has not checked the datasets if it was given our collator from the start."""
     kind = getattr(trainer, "_stock", type(trainer))
     if isinstance(collator, trl.DataCollatorForLanguageModeling) and hasattr(kind, _GUARD):
@@ -87,7 +93,9 @@ def guard_labels(trainer: Any, collator: Any) -> None:
         check_labels(getattr(trainer, _GUARD), given, collator)
 
 
-def check_labels(guard: Any, datasets: dict[str, Any], collator: Any) -> None:
+def check_labels(
+    guard: Callable[..., None], datasets: dict[str, Dataset], collator: CollateFn
+) -> None:
     """trl refuses mask columns without labels, but only if the collator is of its own class.
 
     Ours can't do so itself, since the trainer drops those columns first.

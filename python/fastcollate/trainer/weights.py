@@ -7,34 +7,39 @@ evens out one step only. So it is withheld, and each mean is multiplied by its b
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from torch import Tensor
+from transformers import Trainer
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
-_CAUSAL = frozenset(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
+from fastcollate.protocols import Columns
+from fastcollate.trainer.versions import transformers_version
 
 
-def of(trainer: Any, batches: list[Any], mean_rows: float | None) -> list[Any]:
+def of(trainer: Trainer, batches: list[Columns], mean_rows: float | None) -> list[Tensor]:
     """The weights of a step's batches. There are none for the trainer's own, or a user's loss."""
     is_users = trainer.compute_loss_func or getattr(trainer, "loss_is_scaled_for_ga", None)
     if mean_rows is None or is_users or not batches:
         return []
-    labels = batches[0].get("labels")
+    # Before transformers 4.56, an epoch's short last step is divided by the length of a full one.
+    steps = trainer.args.gradient_accumulation_steps
+    scale = 1 if transformers_version() >= (4, 56) else steps / len(batches)
+    labels: Tensor = batches[0].get("labels")
     # This must come out the same on all ranks, so it can't depend on a width.
     if not torch.is_tensor(labels) or labels.ndim < 2 or labels.is_floating_point():
         rows = torch.tensor([_rows(batch) for batch in batches], device=trainer.args.device)
-        return list(rows / mean_rows)
-    start = 1 if _shifts_labels(trainer) else 0
-    counts = torch.stack([(batch["labels"][:, start:] != -100).sum() for batch in batches])
+        return list(scale * rows / mean_rows)
+    start = 1 if shifts_labels(trainer) else 0
+    targets = (batch.get("shift_labels", batch["labels"][:, start:]) for batch in batches)
+    counts = torch.stack([(target != -100).sum() for target in targets])
     counts = counts.to(trainer.args.device, torch.float32)
     mean = counts.mean()
     if trainer.args.average_tokens_across_devices:
         mean = trainer.accelerator.reduce(mean, "mean")
-    return list(counts / mean.clamp(min=1e-9))
+    return list(scale * counts / mean.clamp(min=1e-9))
 
 
-def apply(result: Any, weight: Any) -> Any:
+def apply(result: Tensor | tuple[Tensor, ...], weight: Tensor) -> Tensor | tuple[Tensor, ...]:
     """Weighs what `compute_loss` returned."""
     loss, *rest = result if isinstance(result, tuple) else (result,)
     weight = weight.to(loss.device)
@@ -43,16 +48,19 @@ def apply(result: Any, weight: Any) -> Any:
     return (loss, *rest) if rest else loss
 
 
-def _rows(batch: Any) -> int:
+def _rows(batch: Columns) -> int:
     return len(next(filter(torch.is_tensor, [batch.get("labels"), *batch.values()])))
 
 
-def _shifts_labels(trainer: Any) -> bool:
+def shifts_labels(trainer: Trainer) -> bool:
     """Whether a line's first label is never predicted, as in causal models."""
     model = trainer.accelerator.unwrap_model(trainer.model)
     if hasattr(model, "get_base_model"):  # An adapter of peft's.
         model = model.get_base_model()
-    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
-        return False
-    names = [kind.__name__ for kind in type(model).__mro__]
-    return any(name in _CAUSAL or name.endswith("ForCausalLM") for name in names)
+    has_encoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    loss = LOSS_MAPPING.get(getattr(model, "loss_type", None))
+    # transformers 4 has the models' `loss_type`, but its trainer draws no conclusion from it.
+    if getattr(trainer, "_loss_shifts_labels", loss is ForCausalLMLoss and not has_encoder):
+        return True
+    # The trainer says no of every model that has no `loss_type`: GPT-2, or a user's subclass.
+    return loss is None and not has_encoder and getattr(model, "can_generate", bool)()

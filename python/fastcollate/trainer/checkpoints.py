@@ -6,8 +6,8 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from torch.utils.data import IterableDataset
-from transformers import TrainerCallback
+from torch.utils.data import DataLoader, IterableDataset
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import has_length
 
 from fastcollate.states import check_version, differences
@@ -19,8 +19,8 @@ VERSION = 1
 _KEY = "fastcollate"
 
 
-class Run(NamedTuple):
-    loader: Any
+class TrainingLoader(NamedTuple):
+    loader: DataLoader
     collate: Training
     # What decides the batches, or `None` if the trainer's own sampler does.
     batching: dict[str, Any] | None
@@ -28,62 +28,75 @@ class Run(NamedTuple):
     mean_rows: float | None
 
 
-class Progress(TrainerCallback):  # type: ignore[misc]
+class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
     """The trainer tells callbacks neither the epoch nor the batch, so this counts as it does."""
 
-    # That of the latest training loader. One that is made during training disturbs nothing.
-    next_run: Run
-    _run: Run
+    # The loader that was made last, and the one being trained on. They differ if a user asks the
+    # trainer for another loader during training.
+    latest: TrainingLoader
+    _current: TrainingLoader
 
     @property
-    def run(self) -> Run | None:
-        return getattr(self, "_run", None)
+    def current(self) -> TrainingLoader | None:
+        return getattr(self, "_current", None)
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._run = self.next_run
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._current = self.latest
         loader, accumulated = kwargs["train_dataloader"], args.gradient_accumulation_steps
         steps = max(-(-len(loader) // accumulated), 1) if has_length(loader) else state.max_steps
         self._epoch, done = divmod(state.global_step, steps)
         # To resume a stream, the trainer collates the epoch's earlier batches again.
-        self._is_stream = isinstance(getattr(self._run.loader, "dataset", None), IterableDataset)
+        self._is_stream = isinstance(
+            getattr(self._current.loader, "dataset", None), IterableDataset
+        )
         self._batch = 0 if args.ignore_data_skip or self._is_stream else done * accumulated
         self._restored = None
         if state.global_step:
             batching, self._restored = _read(state.stateful_callbacks.get(_KEY))
             if not args.ignore_data_skip:
-                _check_same(batching, self._run.batching)
-            if not hasattr(self._run.collate.collator, "load_state_dict"):
+                _check_same(batching, self._current.batching)
+            if not hasattr(self._current.collate.collator, "load_state_dict"):
                 self._restored = None
 
-    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_epoch_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         # The trainer's own call may not reach the sampler of a loader that skips batches.
-        if hasattr(self._run.loader, "set_epoch"):
-            self._run.loader.set_epoch(self._epoch)
-        self._run.collate.begin(self._epoch, self._batch, self._restored)
+        if hasattr(self._current.loader, "set_epoch"):
+            self._current.loader.set_epoch(self._epoch)
+        self._current.collate.begin(self._epoch, self._batch, self._restored)
         self._restored = None
-        self._write(state, self._run.collate.state_after(self._batch))
+        self._write(state, self._current.collate.state_after(self._batch))
 
-    def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_substep_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         self._batch += 1
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         self._batch += 1
-        collator = self._run.collate.state_after(self._batch)
+        collator_state = self._current.collate.state_after(self._batch)
         if not self._is_stream:
-            self._write(state, collator)
+            self._write(state, collator_state)
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         self._epoch, self._batch = self._epoch + 1, 0
 
-    def _write(self, state: Any, collator: Any) -> None:
+    def _write(self, state: TrainerState, collator_state: object) -> None:
         try:
-            json.dumps(collator)
+            json.dumps(collator_state)
         except TypeError as error:
             raise ValueError(
                 f"the collator's state_dict() goes into trainer_state.json, but {error}; "
                 "return only lists, dicts, strings and numbers"
             ) from error
-        saved = {"version": VERSION, "batching": self._run.batching, "collator": collator}
+        saved = {"version": VERSION, "batching": self._current.batching, "collator": collator_state}
         state.stateful_callbacks[_KEY] = saved
 
 

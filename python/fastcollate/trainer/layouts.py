@@ -1,0 +1,55 @@
+"""Copies of the trainer's collator in another layout. The user's own is never changed."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from fastcollate.collation.foreign import needs_of
+from fastcollate.collation.packed import Packed
+from fastcollate.collators.flattening import DataCollatorWithFlattening
+from fastcollate.protocols import CollateFn
+
+
+def packed(collator: CollateFn) -> CollateFn:
+    """One that joins rows, if this kind can."""
+    if needs_of(collator).layout == "packed":
+        return collator
+    if hasattr(collator, "layout"):
+        return _changed(collator, layout=Packed())
+    return _changed(collator, padding_free=True) if hasattr(collator, "padding_free") else collator
+
+
+def padded(collator: CollateFn) -> CollateFn:
+    """One without its packed `layout`."""
+    has_layout = isinstance(getattr(collator, "layout", None), Packed)
+    return _changed(collator, layout=None) if has_layout else collator
+
+
+def options_of(collator: CollateFn) -> Packed | DataCollatorWithFlattening | None:
+    """What holds the options of its packed layout. trl's collator has none."""
+    holder = getattr(collator, "layout", collator)
+    return holder if isinstance(holder, Packed | DataCollatorWithFlattening) else None
+
+
+def with_options(collator: CollateFn, options: Mapping[str, Any]) -> CollateFn:
+    """With those of these options of `Packed` that the user left at their defaults."""
+    if (holder := options_of(collator)) is None:
+        return collator
+    unset = {
+        name: value
+        for name, value in options.items()
+        if value != getattr(holder, name) == getattr(Packed, name)
+    }
+    if isinstance(holder, Packed) and unset:
+        return _changed(collator, layout=replace(holder, **unset))
+    return _changed(collator, **unset)
+
+
+def _changed(collator: CollateFn, **fields: object) -> CollateFn:
+    if fields:
+        collator = copy.copy(collator)
+        vars(collator).update(fields)
+    return collator
