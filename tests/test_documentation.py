@@ -50,6 +50,7 @@ PRINTS = {
     "embedding_pairs": "4 of 4 matched",
     "gather_evaluation": "5 of 5 match",
     "jax_step": r"loss 0\.[01]",
+    "packed_masked_lm": r"(?s)start at 2.*from 10\.\d to [0-8]\.\d.*stay apart: ",
     "packing": r"(?s)see each other.*step  0: shape \(4, ",
     "speech": r"'CAT', 'HORSE', 'OX'",
     "streaming": r"step 40: loss 0\.\d+, packs (99|100)\.\d% full",
