@@ -78,7 +78,12 @@ def test_conversion_gives_what_a_batch_encoding_gives(framework, adds_axis):
     batch, kind = fc.Batch(columns), transformers.TensorType(framework)
     assert batch.convert_to_tensors() == columns
     assert batch.convert_to_tensors(kind, adds_axis) is batch
-    assert_same(batch, transformers.BatchEncoding(columns).convert_to_tensors(kind, adds_axis))
+    theirs = transformers.BatchEncoding(columns)
+    if framework == "jax":  # transformers would need Flax.
+        assert values(batch) == values(theirs.convert_to_tensors("np", adds_axis))
+        assert all(type(column).__module__.startswith("jax") for column in batch.values())
+    else:
+        assert_same(batch, theirs.convert_to_tensors(kind, adds_axis))
 
 
 def test_conversion_names_the_frameworks_that_it_knows():

@@ -55,4 +55,4 @@ def _prepared(column: Column, framework: str) -> Column:
         return np.array(column, np.int64)
     if framework == "np" and len(set(map(len, column))) > 1:
         return np.fromiter(map(np.asarray, column), object)
-    return np.array(column) if hasattr(column[0], "shape") else column
+    return np.array(column) if framework != "tf" and hasattr(column[0], "shape") else column
