@@ -11,11 +11,12 @@ import numpy as np
 
 from fastcollate import _native, frameworks
 from fastcollate.errors import RowError
+from fastcollate.known_columns import PAD_VALUES, names
 from fastcollate.protocols import Array, Column, Columns, PadValues
 from fastcollate.ranks import joined
 from fastcollate.sources.fields import fields_of, is_series, snapshot
 
-_USUAL_PADS = {"labels": -100, "label": -100, "label_ids": -100, "word_ids": -1}
+_USUAL_PADS = {name: PAD_VALUES[name] for name in names("Labels", "PerToken")}
 
 
 class RankColumn(NamedTuple):

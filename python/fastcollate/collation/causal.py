@@ -5,9 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from fastcollate import _native
-from fastcollate.collation.notices import PROMPT_MASKS as PROMPT_MASKS
-from fastcollate.collation.notices import REMOVE_PADDING, Reporter
-from fastcollate.collation.notices import prompt_notice as prompt_notice
+from fastcollate.collation.notices import PROMPT_MASKS, REMOVE_PADDING, Reporter, prompt_notice
 from fastcollate.errors import RowError
 from fastcollate.protocols import Column, Columns
 

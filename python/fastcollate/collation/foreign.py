@@ -65,12 +65,6 @@ def own_pad_values(collator: CollateFn) -> list[str]:
     return [name for name, value in pairs if value is not None]
 
 
-def added_tokens(collator: CollateFn) -> int:
-    """The most tokens by which a row may come out longer than it went in."""
-    collator = inspect.unwrap(collator)
-    return int(needs_of(collator).shortens and bool(getattr(collator, "append_eos", False)))
-
-
 def joining_advice(collator: CollateFn) -> str | None:
     """How to keep a padding collator's objective and join rows; `None` if there is no way."""
     collator = inspect.unwrap(collator)

@@ -76,7 +76,7 @@ class DataCollatorWithFlattening(DefaultDataCollator):
         return Needs(
             "packed",
             fields=self.columns,
-            reads=() if self.loss_mask is None else (self.loss_mask,),
+            reads=(*self.keep_columns, *([] if self.loss_mask is None else [self.loss_mask])),
             width=joining.line_width(joining.joining_of(self, self.pad_token_id)),
             reads_packs=True,
             objective="causal",

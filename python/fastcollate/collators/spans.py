@@ -118,7 +118,8 @@ class DataCollatorForSpanCorruption(RandomCollator):
         return known
 
     def _needs(self) -> Needs:
-        return replace(super()._needs(), shortens=True, objective="masked")
+        added = int(bool(self.append_eos))
+        return replace(super()._needs(), shortens=True, added_tokens=added, objective="masked")
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
         tokenizer, (density, mean_span) = self.tokenizer, self._noise()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastcollate.collation.foreign import added_tokens, joining_advice, needs_of, own_pad_values
+from fastcollate.collation.foreign import joining_advice, needs_of, own_pad_values
 from fastcollate.collation.needs import Needs
 from fastcollate.collation.parts import depth
 from fastcollate.errors import RowError
@@ -40,7 +40,6 @@ class Sizer:
     padded_alone: tuple[str, ...]
     # What to use instead of a collator that keeps rows apart.
     advice: str | None
-    added_tokens: int
 
     @classmethod
     def of(cls, collator: CollateFn, settings: Settings) -> Sizer:
@@ -52,7 +51,7 @@ class Sizer:
                 f"pack joins rows, but {name} would keep them apart; {instead} pass max_tokens"
             )
         padded_alone = ("decoder_input_ids", *own_pad_values(collator))
-        return cls(needs, settings, padded_alone, advice, added_tokens(collator))
+        return cls(needs, settings, padded_alone, advice)
 
     def sizes(self, source: Source) -> Sizes | None:
         """`None` if rows are batched by count, or there are none."""
@@ -78,7 +77,7 @@ class Sizer:
         measured = source.lengths(columns)
         for column, (longest, sequences) in zip(columns, measured, strict=True):
             if column not in alone:
-                width = sequences * self._padded(longest + self.added_tokens, column)
+                width = sequences * self._padded(longest + needs.added_tokens, column)
             elif column.name.startswith("decoder_"):
                 width = self._padded(longest, column)
             else:

@@ -9,11 +9,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fastcollate.errors import warn
+from fastcollate.known_columns import PAD_VALUES, names
 from fastcollate.packing.rows import Rows
 from fastcollate.packing.settings import Settings
 
 # The value by which each column takes a token out of the loss.
-_NOT_TRAINED = {"labels": -100, "completion_mask": 0, "assistant_masks": 0}
+_NOT_TRAINED = {name: PAD_VALUES[name] for name in ("labels", *names("LossMask"))}
 # Few enough to stay in the CPU's cache.
 _TOKENS_AT_A_TIME = 1 << 17
 
@@ -58,12 +59,12 @@ class Losses:
 
 def _count_unlabelled(rows: Rows, cut: NDArray[np.int64], kept: int) -> int:
     """How many of the rows `cut` have nothing to train on in their first `kept` tokens."""
-    names = [
+    deciding = [
         name
         for name in _NOT_TRAINED
         if name in rows.per_token and pa.types.is_primitive(rows.table[name].type.value_type)
     ]
-    if not names:
+    if not deciding:
         return 0
     count = 0
     step = max(1, _TOKENS_AT_A_TIME // kept)
@@ -71,7 +72,7 @@ def _count_unlabelled(rows: Rows, cut: NDArray[np.int64], kept: int) -> int:
         some = cut[first : first + step]
         starts, lengths = np.zeros(len(some), np.uint64), np.full(len(some), kept, np.uint32)
         trained = np.ones(len(some) * kept, np.bool_)
-        for name in names:
+        for name in deciding:
             values = rows.take_tokens(name, some, starts, lengths)
             trained &= values.to_numpy(zero_copy_only=False) != _NOT_TRAINED[name]
         count += int(np.count_nonzero(~trained.reshape(-1, kept).any(axis=1)))

@@ -8,14 +8,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fastcollate import _native
+from fastcollate import _native, known_columns
 from fastcollate.errors import RowError
 from fastcollate.sources.arrow import is_list
 
-_TOKEN_COLUMNS = frozenset({
-    "labels", "attention_mask", "token_type_ids", "special_tokens_mask", "position_ids",
-    "offset_mapping", "word_ids", "completion_mask", "assistant_masks",
-})  # fmt: skip
+_TOKEN_COLUMNS = {"labels", *known_columns.names("Tokenizer", "LossMask", "PerToken")}
 
 
 class Rows:

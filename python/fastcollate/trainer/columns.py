@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from fastcollate.collation.causal import PROMPT_MASKS, prompt_notice
 from fastcollate.collation.foreign import needs_of
+from fastcollate.collation.notices import PROMPT_MASKS, prompt_notice
 from fastcollate.errors import warn
 from fastcollate.protocols import CollateFn
 
