@@ -178,7 +178,7 @@ def test_objectives_without_a_packed_layout_split_packs(objective, kind):
         "permutation": (fc.DataCollatorForPermutationLanguageModeling, "bert"),
     }[objective]
     build = partial(kind_of, shared(name), return_tensors="np", **SEEDED)
-    with pytest.raises(ValueError, match="no packed layout.*leave out layout="):
+    with pytest.raises(ValueError, match=r"no packed layout.*leave out layout="):
         build(layout=Packed())
     rows = documents(False)
     expected = [unplaced_targets(build()([row]))[0] for row in rows]
@@ -251,7 +251,7 @@ def test_packed_seq2seq_is_for_labels_beside_their_tokens_and_no_encoder_decoder
     with pytest.raises(RowError, match="3 values for 2 input_ids"):
         make("seq2seq", layout=Packed())(rows)
     collator = make("seq2seq", model=EncoderDecoder(), layout=Packed())
-    with pytest.raises(ValueError, match="encoder-decoder can't be packed.*leave out layout="):
+    with pytest.raises(ValueError, match=r"encoder-decoder can't be packed.*leave out layout="):
         collator(rows)
     collator.layout = None
     assert collator(rows).decoder_input_ids.tolist() == [[1, 2, 3]]

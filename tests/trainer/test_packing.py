@@ -146,6 +146,7 @@ def test_flash_attention_gets_offsets_even_where_one_line_would_pass(tmp_path, m
 @pytest.mark.parametrize("collator", [masking(mlm=False), DataCollatorWithFlattening()])
 def test_the_cache_is_off_for_packs_and_stays_on_in_the_config(collator, tmp_path, caplog):
     trainer = build(tmp_path, LLAMA, collator, rows(), per_device_eval_batch_size=23)
+    without_a_cache = trainer.evaluate()["eval_loss"]
     trainer.model.config.use_cache = True
     with caplog.at_level(logging.INFO, "fastcollate"):
         attach(trainer, pack=60)
@@ -153,8 +154,7 @@ def test_the_cache_is_off_for_packs_and_stays_on_in_the_config(collator, tmp_pat
     assert line.endswith("use_cache=False")
     assert fastcollate.check_packing(trainer)
     assert trainer.model.config.use_cache
-    padded = loss(trainer.model, masking(mlm=False), list(rows()))
-    assert trainer.evaluate()["eval_loss"] == pytest.approx(padded)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(without_a_cache)
 
 
 @needs_5
@@ -195,6 +195,25 @@ def test_causal_labels_are_refused_for_a_masked_lm(name, collator, tmp_path):
     assert (batch["input_ids"] == tokenizer().mask_token_id).any()
 
 
+@pytest.mark.parametrize(
+    ("name", "wrong", "right"),
+    [
+        ("BertForTokenClassification", "Seq2Seq", "TokenClassification"),
+        (LLAMA, "TokenClassification", "Seq2Seq"),
+    ],
+)
+def test_a_documents_first_label_is_hidden_only_from_a_model_that_shifts(
+    name, wrong, right, tmp_path
+):
+    data = rows(labels=lambda ids: [token % 2 for token in ids])
+    wrong, right = (getattr(fastcollate, f"DataCollatorFor{kind}") for kind in (wrong, right))
+    trainer = build(tmp_path, name, wrong(tokenizer()), data, **ONE_STEP)
+    with pytest.raises(ValueError, match=f"use {right.__name__}"):
+        attach(trainer, pack=60)
+    trainer.data_collator = right(tokenizer())
+    assert_trains_as_padded(trainer, pack=60)
+
+
 def test_flattening_may_bring_a_masked_lm_the_rows_own_labels(tmp_path):
     data = rows(
         input_ids=lambda ids: [*ids[:-1], 2], labels=lambda ids: [-100] * (len(ids) - 1) + ids[-1:]
@@ -215,7 +234,7 @@ def test_a_sharded_model_gets_what_is_known_without_running_it(tmp_path):
 
 def test_attaching_draws_from_no_generator_and_no_seeded_stream(tmp_path):
     collator = masking(seed=1)
-    trainer = build(tmp_path, LLAMA, collator, rows(), dropout=0.1)
+    trainer = build(tmp_path, BERT, collator, rows(), dropout=0.1)
     before = collator.state_dict(), torch.get_rng_state().tolist()
     attach(trainer, pack=60)
     assert (collator.state_dict(), torch.get_rng_state().tolist()) == before

@@ -65,12 +65,8 @@ class DataCollatorForSeq2Seq(PaddingCollator):
         return checked(self.layout)
 
     def _needs(self) -> Needs:
-        needs = super()._needs()
-        return (
-            replace(needs, targets=("labels", "label"))
-            if self.layout is None
-            else replace(needs, objective="causal")
-        )
+        needs = replace(super()._needs(), targets=("labels", "label"))
+        return needs if self.layout is None else replace(needs, objective="causal")
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
         decodes, layout = hasattr(self.model, "prepare_decoder_input_ids_from_labels"), self.layout

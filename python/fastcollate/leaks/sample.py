@@ -30,6 +30,12 @@ class Document(NamedTuple):
     tokens: slice
 
 
+# A row's real tokens, and the offsets of its documents.
+SplitRow = tuple[NDArray[np.int64], list[int]]
+# A row's best match in a batch: the share of its tokens that agree, and its documents.
+Match = tuple[float, list[Document]]
+
+
 class Sample(NamedTuple):
     batch: Mapping[str, Column]
     documents: list[Document]
@@ -93,6 +99,10 @@ def of_trainer(trainer: Trainer) -> Sample:
     chosen = list(dict.fromkeys(order))[: min(trainer.args.train_batch_size, _ROWS_RUN)]
     # Columns are dropped from a `datasets.Dataset` itself, and else by a wrapper of the collator.
     source = loader.dataset if is_dataset(dataset) else stored
+    # These rows are no batch that an attached trainer planned, so they may exceed its budget.
+    collator = getattr(loader.collate_fn, "data_collator", loader.collate_fn)
+    if hasattr(type(collator), "_check_batch"):
+        collator._check_batch = None
     batch = _collate(loader.collate_fn, [source[at] for at in chosen])
     given = set(whole[0])
     kept = given
@@ -118,8 +128,7 @@ def _as_dicts(rows: Rows) -> list[dict[str, Cell]]:
     ]
 
 
-def _split(row: dict[str, Cell]) -> tuple[NDArray[np.int64], list[int]]:
-    """A row's real tokens, and the offsets of its documents."""
+def _split(row: dict[str, Cell]) -> SplitRow:
     if len(row["input_ids"]) == 0:
         return np.zeros(0, np.int64), [0]
     flat = DataCollatorWithFlattening("np", return_flash_attn_kwargs=True)([row])
@@ -131,13 +140,13 @@ def _locate(batch: Mapping[str, Column], rows: list[dict[str, Cell]]) -> Sample:
     if ids.ndim != 2:
         raise ValueError(f"the batch's input_ids have shape {ids.shape}, not (lines, width)")
     split = list(map(_split, rows))
-    matches, is_masked = _matches(ids, split), False
-    labels = np.asarray(batch.get("labels"))
-    if min(share for share, _ in matches) < 1 and labels.shape == ids.shape:
-        # The labels of a masked LM hold the tokens that it replaced.
-        restored = _matches(np.where(labels == -100, ids, labels), split)
-        if is_masked := sum(share for share, _ in restored) > sum(share for share, _ in matches):
-            matches = restored
+    matches, is_masked = _best_matches(ids, batch, split)
+    if min(share for share, _ in matches) < 1:
+        # An objective that pads gives each document of a pack a line of its own.
+        apart = [(row[a:b], [0, b - a]) for row, ends in split for a, b in pairwise(ends)]
+        if len(split) < len(apart) == len(ids):
+            found, is_masked = _best_matches(ids, batch, apart)
+            return Sample(batch, [one for _, documents in found for one in documents], is_masked)
     for number, (share, _) in enumerate(matches):
         if share < 0.5:
             problem = (
@@ -148,13 +157,22 @@ def _locate(batch: Mapping[str, Column], rows: list[dict[str, Cell]]) -> Sample:
     return Sample(batch, [one for _, documents in matches for one in documents], is_masked)
 
 
-def _matches(ids: Array, rows: list[tuple[Array, list[int]]]) -> list[tuple[float, list[Document]]]:
-    """For each row's best match in the batch: the share of tokens that agree, and its documents.
+def _best_matches(
+    ids: Array, batch: Mapping[str, Column], rows: list[SplitRow]
+) -> tuple[list[Match], bool]:
+    """Also says whether the batch is a masked LM's, whose labels hold the tokens it replaced."""
+    matches, labels = _matches(ids, rows), np.asarray(batch.get("labels"))
+    if min(share for share, _ in matches) < 1 and labels.shape == ids.shape:
+        restored = _matches(np.where(labels == -100, ids, labels), rows)
+        if sum(share for share, _ in restored) > sum(share for share, _ in matches):
+            return restored, True
+    return matches, False
 
-    The rows are searched for, since the batch's own boundaries are what is in doubt.
-    """
+
+def _matches(ids: Array, rows: list[SplitRow]) -> list[Match]:
+    """The rows are searched for, since the batch's own boundaries are what is in doubt."""
     is_free = np.ones(ids.shape, bool)
-    found: list[tuple[float, list[Document]]] = []
+    found: list[Match] = []
     for tokens, offsets in rows:
         starts = ids.shape[1] - len(tokens) + 1
         if len(tokens) == 0 or starts < 1:

@@ -28,7 +28,7 @@ class Collating:
     """For evaluation: a row's mask follows from its tokens, whatever the batch, rank or epoch."""
 
     # Raises if a batch can't be used, given the batch and the count of its rows.
-    check: Callable[[Columns, int], None] | None = None
+    _check_batch: Callable[[Columns, int], None] | None = None
 
     def __init__(self, collator: CollateFn, hidden: list[str], remedy: Remedy) -> None:
         """`hidden` are the columns that were kept for the collator alone."""
@@ -48,8 +48,8 @@ class Collating:
         batch: Columns = batch_seed.collate(self.collator, rows)
         for name in self._hidden:
             batch.pop(name, None)
-        if self.check is not None:
-            self.check(batch, len(rows))
+        if self._check_batch is not None:
+            self._check_batch(batch, len(rows))
         return self._remedy.finish(batch)
 
 

@@ -92,7 +92,7 @@ def _check_labels(trainer: Trainer, needs: Needs, sample: Sample, sees_ahead: bo
             "this collator would hide each packed document's first label, which this model learns "
             "from; use DataCollatorForTokenClassification(tokenizer)"
         )
-    if shifts and needs.objective != "causal" and not needs.targets and "labels" in sample.batch:
+    if shifts and needs.objective != "causal" and "labels" in sample.batch:
         raise ValueError(
             "this model shifts its labels, so it would predict each packed document's first from "
             "the document before; use DataCollatorForSeq2Seq(tokenizer), which hides those"

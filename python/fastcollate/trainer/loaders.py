@@ -37,7 +37,7 @@ def for_evaluation(
     with keeping(trainer, collator) as hidden:
         collate = Collating(collator, hidden, remedy if needs.layout == "packed" else Remedy())
         if gathers and needs.reads_packs:
-            collate.check = partial(_check_lines, needs.ids)
+            collate._check_batch = partial(_check_lines, needs.ids)
         with _using(trainer, collate):
             yield
 
@@ -64,7 +64,7 @@ def for_training(
         if budget is None:
             with _using(trainer, collate):
                 return TrainingLoader(stock(), collate, None, None)
-        collate.check = partial(budget.check, needs_of(collator))
+        collate._check_batch = partial(budget.check, needs_of(collator))
         data, plan = budget.plan(trainer, collator)
         loader = _prepared(trainer, data, plan.batch_sampler, collate)
     mean_rows = len(data) / (len(plan) * args.world_size)
