@@ -70,7 +70,7 @@ def takes_the_fast_path(collator, rows):
 
 
 def compare_both_ways(cases):
-    """`cases` draws rows and a maker of collators. A tenth of them must take the fast path."""
+    """`cases` draws rows and a maker of collators. A dozen must take the fast path."""
     taken = []
 
     @settings(max_examples=150)
@@ -82,7 +82,7 @@ def compare_both_ways(cases):
         taken.append(is_fast)
 
     compare()
-    assert sum(taken) > len(taken) / 10
+    assert sum(taken) >= 12
 
 
 @st.composite

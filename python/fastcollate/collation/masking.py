@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple, Protocol
 
+from fastcollate.collation.traits import mask_id_of
 from fastcollate.options import count, probability
 from fastcollate.protocols import Tokenizer
 
@@ -44,7 +45,7 @@ def masking_of(collator: MaskingFields, words: str, has_budget: bool = False) ->
 
 
 def mask_id(tokenizer: Tokenizer) -> int:
-    index = getattr(tokenizer, "mask_token_id", None)
+    index = mask_id_of(tokenizer)
     if index is None:
         raise ValueError(
             "the tokenizer has no mask token; add one with add_special_tokens, "

@@ -93,7 +93,7 @@ class Reporter:
 
     def _report_dropped(self, names: list[str], advice: str) -> None:
         for name in names:
-            if name not in PROMPT_MASKS:
+            if name not in PROMPT_MASKS and f"dropped {name}" not in vars(self).get("_warned", ()):
                 self._warn_once(
                     f"dropped {name}",
                     f"column {name!r} is left out of the batch, which changes the output of a "

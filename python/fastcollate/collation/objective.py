@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -76,12 +76,12 @@ class ObjectiveCollator(TokenizerCollator):
     def _cached(
         self,
         name: str,
-        key: Hashable,
+        key: object,
         build: Callable[[], T],
         is_outdated: Callable[[T], bool] | None = None,
     ) -> T:
         """What `build` returns, kept until `key` changes or `is_outdated` says so of it."""
-        cache: dict[str, tuple[Hashable, T]] = vars(self).setdefault("_cache", {})
+        cache: dict[str, tuple[object, T]] = vars(self).setdefault("_cache", {})
         entry = cache.get(name)
         if entry is None or entry[0] != key or (is_outdated and is_outdated(entry[1])):
             entry = cache[name] = (key, build())

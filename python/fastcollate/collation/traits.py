@@ -20,7 +20,8 @@ _HOMES = (
     "transformers.tokenization_utils_tokenizers",
 )
 _CONVERT, _CONVERT_ONE = "convert_tokens_to_ids", "_convert_token_to_id_with_added_voc"
-_SPECIAL = ("pad_token", "pad_token_id", "eos_token", "eos_token_id")
+_SPECIAL = [f"{role}_token{end}" for role in ("pad", "eos", "mask") for end in ("", "_id")]
+_PROPERTIES = ("pad_token_type_id", "all_special_ids", "all_special_tokens")
 
 
 def traits_of(tokenizer: Tokenizer) -> tuple[int | None, int, str, Sequence[str]]:
@@ -43,6 +44,19 @@ def traits_of(tokenizer: Tokenizer) -> tuple[int | None, int, str, Sequence[str]
 def eos_id_of(tokenizer: Tokenizer) -> int | None:
     eos_id = _stock_id(tokenizer, "eos_token", "eos_token_id")
     return getattr(tokenizer, "eos_token_id", None) if eos_id is None else eos_id
+
+
+def mask_id_of(tokenizer: Tokenizer) -> int | None:
+    mask_id = _stock_id(tokenizer, "mask_token", "mask_token_id")
+    return getattr(tokenizer, "mask_token_id", None) if mask_id is None else mask_id
+
+
+def special_tokens_of(tokenizer: Tokenizer) -> tuple[object, ...]:
+    """Something that changes whenever `all_special_ids` does, if the vocabulary stays the same."""
+    cls: type = type(tokenizer)
+    if _is_stock(cls, class_version(cls)) and "_extra_special_tokens" in (own := vars(tokenizer)):
+        return *own["_special_tokens_map"].values(), *own["_extra_special_tokens"]
+    return tuple(getattr(tokenizer, "all_special_ids", ()))
 
 
 def pad_roles(tokenizer: Tokenizer) -> tuple[bool, bool]:
@@ -111,7 +125,7 @@ def _is_stock(cls: type, version: int) -> bool:
         version != 0
         and all(home_of(found(name)) in _HOMES for name in ("__getattr__", _CONVERT, _CONVERT_ONE))
         and home_of(cls.__getattribute__) is None
-        and home_of(getattr(found("pad_token_type_id"), "fget", None)) == BASE
+        and all(home_of(getattr(found(name), "fget", None)) == BASE for name in _PROPERTIES)
         and not any(hasattr(cls, name) for name in _SPECIAL)
         and not any(
             hasattr(found(name), "__get__") for name in ("padding_side", "model_input_names")

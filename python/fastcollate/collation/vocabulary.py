@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sized
+from collections.abc import Sized
 from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fastcollate.collation.traits import special_tokens_of
 from fastcollate.protocols import TextTokenizer, Tokenizer
 
 # As in the core's `Vocabulary`.
@@ -24,7 +25,7 @@ class Vocabulary(NamedTuple):
     ordinary: NDArray[np.uint32]
 
 
-def signature(tokenizer: Tokenizer) -> Hashable:
+def signature(tokenizer: Tokenizer) -> object:
     """Changes whenever the vocabulary or its special tokens do.
 
     `len(tokenizer)` would be the obvious part, but takes milliseconds in tokenizers 0.22.
@@ -35,9 +36,8 @@ def signature(tokenizer: Tokenizer) -> Hashable:
         # Holding the tokenizer keeps its identity from passing to another.
         tokenizer,
         size if added is not None and size is not None else _size(tokenizer),
-        tuple(getattr(tokenizer, "all_special_ids", ())),
-        frozenset(added or ()),
-        frozenset(_added_special_ids(added)),
+        special_tokens_of(tokenizer),
+        {index: getattr(token, "special", False) for index, token in (added or {}).items()},
     )
 
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 
 from fastcollate.collation import groups
-from fastcollate.collation.base import move_last
 from fastcollate.collation.needs import Needs
 from fastcollate.collation.pad_options import Padding
 from fastcollate.collation.padder import PaddingCollator
@@ -63,6 +62,7 @@ class DataCollatorWithPadding(PaddingCollator):
 
 
 def _name_labels(columns: Columns) -> Columns:
-    move_last(columns, "label", "labels")
-    move_last(columns, "label_ids", "labels")
+    for name in ("label", "label_ids"):
+        if name in columns:
+            columns["labels"] = columns.pop(name)
     return columns

@@ -62,8 +62,10 @@ enum Plan<T> {
     PadSeparately(T),
     /// One number for each row.
     Classes,
-    /// It is left out, if it has this value at every token.
-    Constant(T),
+    /// An attention mask that is left out, if it hides no token.
+    AllOnes,
+    /// Token types that are left out, which is noted unless all are 0.
+    DroppedTypes,
     Dropped,
     /// It keeps its place for an objective to fill.
     Replaced,
@@ -89,11 +91,9 @@ fn plan<T: Element>(
     let known = columns::find(name)?;
     let is_labels = name == job.labels && task.labels != Labels::Any;
     match known.role {
-        _ if name == ATTENTION && options.joining.is_some() => {
-            T::from_scalar(Scalar::Int(1)).map(Plan::Constant)
-        }
+        _ if name == ATTENTION && options.joining.is_some() => Some(Plan::AllOnes),
         _ if name == TOKEN_TYPES && task.reports_dropped && !task.keeps(name) => {
-            Some(Plan::Constant(T::zeroed()))
+            Some(Plan::DroppedTypes)
         }
         Role::Tokenizer if name != ATTENTION && !task.keeps(name) => Some(Plan::Dropped),
         Role::Labels if is_labels && task.keeps(name) => match task.labels {
@@ -184,9 +184,14 @@ fn write<'a, 'py, T: Element>(
                 }
                 Some(output)
             }
-            Plan::Constant(value) => {
-                let output = copy(cells, &placement, value)?;
-                is_constant(output.written::<T>(), value).then_some(())?;
+            Plan::AllOnes => {
+                container.is_constant(cells, &placement, 1)?.then_some(())?;
+                continue;
+            }
+            Plan::DroppedTypes => {
+                if !container.is_constant(cells, &placement, 0)? {
+                    placed.notes.dropped.push(column.name.clone());
+                }
                 continue;
             }
             Plan::Dropped => continue,
@@ -201,10 +206,4 @@ fn write<'a, 'py, T: Element>(
         Written { placement: &placement, ids: output(name), attention: output(ATTENTION), labels };
     written.inspect(options.pad_token_id(), task, &mut placed.notes);
     Some((placed, outputs))
-}
-
-/// Values are all alike if they equal themselves moved by one, which one `memcmp` finds.
-fn is_constant<T: Element>(values: &[T], value: T) -> bool {
-    let (bytes, size) = (bytemuck::cast_slice::<T, u8>(values), size_of::<T>());
-    bytes.starts_with(bytemuck::bytes_of(&value)) && bytes[size..] == bytes[..bytes.len() - size]
 }

@@ -12,7 +12,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyInt;
 
 use super::libtorch::Libtorch;
-use super::memory::Memory;
+use super::memory::{Memory, read_number};
 use super::{array, prefetch, pylist};
 
 #[derive(Clone, Copy)]
@@ -78,6 +78,34 @@ impl<'py> Container<'py> {
             }
         };
         T::from_scalar(memory.filter(|memory| memory.dtype == DType::I64)?.number()?)
+    }
+
+    /// Whether every number equals `value`. Each cell must be as long as its row's one piece.
+    pub fn is_constant(
+        self,
+        cells: &[Bound<'_, PyAny>],
+        placement: &Placement,
+        value: u8,
+    ) -> Option<bool> {
+        let mut all = true;
+        for (row, (cell, piece)) in cells.iter().zip(placement.pieces()).enumerate() {
+            let length = piece.take.len();
+            if !all {
+                (self.length(cell)? == length).then_some(())?;
+            } else if let Self::Lists = self {
+                cells.get(row + 1).into_iter().for_each(pylist::prefetch);
+                all = pylist::is_constant(cell, length, value.into())?;
+            } else {
+                // SAFETY: no Python code runs while the bytes are compared.
+                let (bytes, dtype) = unsafe { self.memory(cell) }?;
+                let size = dtype.size();
+                (bytes.len() == length * size).then_some(())?;
+                // Numbers are all alike if they equal themselves moved by one.
+                all = read_number(&bytes[..size], dtype) == Scalar::Int(value.into())
+                    && bytes[size..] == bytes[..bytes.len() - size];
+            }
+        }
+        Some(all)
     }
 
     /// Writes the cells where `placement` has them. Each must be as long as its row's one piece.

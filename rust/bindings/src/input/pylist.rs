@@ -11,6 +11,8 @@ use super::{prefetch, pylong};
 type Item = *mut PyObject;
 
 const BLOCK: usize = 16;
+/// After a number below 1, so many blocks are read as signed.
+const RETRY: usize = 8;
 
 /// Calls `read` with the items of a list or tuple, or with none for any other object. They are
 /// alive, and no thread changes them.
@@ -78,25 +80,26 @@ fn is_run(block: &[Item; BLOCK], of: Item) -> bool {
     differences < align_of::<PyObject>()
 }
 
-/// Reads a block of ids, or of floats or bools; `None` if it holds anything else.
+/// Reads a block of plain numbers; `None` if it holds anything else. With `ARE_IDS`, integers must
+/// be positive, which is faster to read.
 ///
 /// # Safety
 /// As for [`number`], for each item of `block`.
 #[inline(always)]
-unsafe fn read_block<T: Element>(
+unsafe fn read_block<T: Element, const ARE_IDS: bool>(
     block: &[Item; BLOCK],
     ahead: &[Item; BLOCK],
     out: &mut [T; BLOCK],
 ) -> Option<()> {
     for at in 0..BLOCK {
         // Two integers share a line. Prefetches in one burst would cost a quarter of this loop.
-        if at % 2 == 0 {
+        if ARE_IDS && at % 2 == 0 {
             prefetch::line(ahead[at]);
         }
         // SAFETY: the caller vouches for the item.
         out[at] = unsafe {
             match const { T::DTYPE.kind() } {
-                Kind::Int => T::from_scalar(Scalar::Int(pylong::positive(block[at])?))?,
+                Kind::Int if ARE_IDS => T::from_scalar(Scalar::Int(pylong::positive(block[at])?))?,
                 _ => number(block[at])?,
             }
         };
@@ -117,7 +120,9 @@ unsafe fn read_blocks<T: Element>(items: &[Item], out: &mut [T]) -> usize {
     let out = &mut out[..items.len()];
     // Masks and labels are long runs of one object: compare pointers, and read it once.
     let (mut repeated, mut value) = (std::ptr::null_mut(), T::zeroed());
-    let mut start = 0;
+    // Tags have a number below 1 in nearly every block, and each failed attempt to read them as
+    // ids costs a mispredicted branch.
+    let (mut start, mut signed_blocks) = (0, 0);
     loop {
         let block_at = |at: usize| &items[at..].as_chunks().0[0];
         let (block, slots) = (block_at(start), &mut out[start..].as_chunks_mut().0[0]);
@@ -131,10 +136,15 @@ unsafe fn read_blocks<T: Element>(items: &[Item], out: &mut [T]) -> usize {
                     (repeated, value) = (block[0], number);
                 }
                 *slots = [value; BLOCK];
-            } else if read_block(block, block_at(last.min(start + 2 * BLOCK)), slots).is_none() {
-                let read = read_each(block, slots);
-                if read < BLOCK {
-                    return start + read;
+            } else {
+                let ahead = block_at(last.min(start + 2 * BLOCK));
+                if signed_blocks % RETRY != 0
+                    || read_block::<T, true>(block, ahead, slots).is_none()
+                {
+                    signed_blocks += 1;
+                    if read_block::<T, false>(block, ahead, slots).is_none() {
+                        return start + read_each(block, slots);
+                    }
                 }
             }
         }
@@ -169,6 +179,23 @@ pub fn read_run<T: Element>(
                 _ => 0,
             },
         )
+    }
+}
+
+/// Whether every item equals `value`; `None` unless the items are `length` plain integers.
+pub fn is_constant(sequence: &Bound<'_, PyAny>, length: usize, value: i64) -> Option<bool> {
+    // SAFETY: reading plain numbers runs no Python code, and it is done only if the layout is known.
+    unsafe {
+        with_items(sequence, |items| {
+            let first =
+                *items.first().filter(|_| items.len() == length && pylong::is_readable())?;
+            let differences = vectorized(
+                #[inline(always)]
+                || items.iter().fold(0, |all, item| all | (item.addr() ^ first.addr())),
+            );
+            let distinct = if differences == 0 { &items[..1] } else { items };
+            distinct.iter().try_fold(true, |all, &item| Some(all & (number::<i64>(item)? == value)))
+        })
     }
 }
 
