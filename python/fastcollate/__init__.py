@@ -24,6 +24,7 @@ from fastcollate.collators.spans import DataCollatorForSpanCorruption
 from fastcollate.collators.speech import DataCollatorForSpeech
 from fastcollate.collators.token_classification import DataCollatorForTokenClassification
 from fastcollate.collators.whole_words import DataCollatorForWholeWordMask
+from fastcollate.compaction import compact
 from fastcollate.errors import BatchWarning, RowError
 from fastcollate.frameworks.batch import Batch
 from fastcollate.gathering import gather
@@ -32,7 +33,7 @@ from fastcollate.loader.loader import Loader
 from fastcollate.packing import PackingPlan, pack_dataset, plan_packing
 from fastcollate.padding import pad, pad_batch
 from fastcollate.protocols import DataCollator
-from fastcollate.trainer import attach
+from fastcollate.trainer import attach, profile
 
 __all__ = [
     "Batch",
@@ -59,6 +60,7 @@ __all__ = [
     "attach",
     "cached",
     "check_packing",
+    "compact",
     "default_data_collator",
     "fingerprint",
     "gather",
@@ -67,6 +69,7 @@ __all__ = [
     "pad",
     "pad_batch",
     "plan_packing",
+    "profile",
     "torch_default_data_collator",
     "trl",
     "zero_copy",

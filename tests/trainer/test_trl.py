@@ -8,15 +8,16 @@ import transformers
 from datasets import Dataset
 
 import fastcollate
+from compacting import assert_same_run, trained
 from fastcollate import attach, check_packing
-from trainers import losses, weights
+from trainers import DESCENT, losses, weights
 
 trl = pytest.importorskip("trl")
 
 WORDS = [f"w{number}" for number in range(40)]
 
 
-def build(kind, directory, rows, collator=None, **options):
+def build(kind, directory, rows, collator=None, adapter=None, **options):
     import tokenizers
 
     words = {word: at for at, word in enumerate(["<pad>", "<eos>", *WORDS])}
@@ -34,10 +35,10 @@ def build(kind, directory, rows, collator=None, **options):
     getattr(transformers, f"LlamaFor{head}")(config).save_pretrained(directory)
     arguments = getattr(trl, f"{kind}Config")(
         directory,
-        **{"per_device_train_batch_size": 3, "learning_rate": 0.01},
+        per_device_train_batch_size=3,
         **{"use_cpu": True, "bf16": False, "gradient_checkpointing": False},
         **{"logging_steps": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True},
-        **{"max_steps": 3} | options,
+        **{"max_steps": 3, "learning_rate": 0.01} | options,
     )
     return getattr(trl, f"{kind}Trainer")(
         str(directory),
@@ -45,6 +46,7 @@ def build(kind, directory, rows, collator=None, **options):
         data_collator=collator,
         train_dataset=Dataset.from_dict(rows),
         processing_class=tokenizer,
+        peft_config=adapter,
     )
 
 
@@ -150,3 +152,64 @@ def test_a_padding_free_sft_trainer_still_joins_the_rows_that_it_evaluates(tmp_p
     trainer = attach(build(kind, tmp_path, rows, **options))
     loader = trainer.get_eval_dataloader(trainer.train_dataset)
     assert [len(batch["input_ids"]) for batch in loader] == [1] * 3
+
+
+def _with_prompts(*columns):
+    """Long prompts with the same start, and answers that differ much in length."""
+    rows, rng = texts(*columns), np.random.default_rng(1)
+    for name in columns:
+        rows[name] = [text * (6 if rng.random() < 0.3 else 1) for text in rows[name]]
+    return rows | {"prompt": [" ".join(WORDS[:6]) + " " + text for text in texts("p")["p"]]}
+
+
+COMPACTED = {
+    "SFT": ("SFT", _with_prompts("completion"), {}),
+    "DPO": ("DPO", _with_prompts("chosen", "rejected"), {}),
+    # This loss sorts the batch's pairs, so it couples them.
+    "AOT": ("DPO", _with_prompts("chosen", "rejected"), {"loss_type": ["aot", "sft"]}),
+    "reward": ("Reward", _with_prompts("chosen", "rejected") | {"margin": [0.5, 0.0] * 12}, {}),
+}
+
+
+@pytest.mark.parametrize("way", ["split", "join", "prefix", "sparse", True])
+@pytest.mark.parametrize("run", COMPACTED)
+def test_compact_keeps_the_weights_and_every_metric(run, way, tmp_path, monkeypatch):
+    kind, rows, options = COMPACTED[run]
+    if kind == "Reward" and way in ("sparse", True):
+        pytest.skip("it has no logits to skip, and is too small for the cost model to divide")
+    options = options | DESCENT | {"learning_rate": 0.1, "gradient_accumulation_steps": 2}
+    # trl's head is no linear layer, so its positions are counted here.
+    head, scored = trl.trainer.utils._ChunkedLogProbFunction, []
+    apply = head.apply
+    monkeypatch.setattr(head, "apply", lambda *args: scored.append(len(args[0])) or apply(*args))
+
+    def result(trainer):
+        trainer.eval_dataset = trainer.train_dataset
+        *found, work = trained(trainer)
+        work += sum(scored[-1:])
+        metrics = trainer.evaluate()
+        found[1].append({k: v for k, v in metrics.items() if not k.endswith(("time", "second"))})
+        return *found, work
+
+    expected = result(build(kind, tmp_path, rows, **options))
+    assert_same_run(result(attach(build(kind, tmp_path, rows, **options), compact=way)), expected)
+
+
+def test_dpo_with_lora_shares_prompts_in_the_reference_too(tmp_path):
+    peft = pytest.importorskip("peft")
+    kind, rows, _ = COMPACTED["DPO"]
+
+    def make():
+        return build(
+            kind, tmp_path, rows, adapter=peft.LoraConfig(task_type="CAUSAL_LM"), **DESCENT
+        )
+
+    assert_same_run(trained(attach(make(), compact="prefix")), trained(make()))
+
+
+@pytest.mark.parametrize("run", COMPACTED)
+def test_profile_leaves_the_metrics_alone(run, tmp_path):
+    kind, rows, options = COMPACTED[run]
+    trainer = build(kind, tmp_path, rows, **options)
+    assert fastcollate.profile(trainer).ways["prefix"].gradient_difference < 1e-4
+    assert trained(trainer)[1] == trained(build(kind, tmp_path, rows, **options))[1]

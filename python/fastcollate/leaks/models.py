@@ -19,17 +19,27 @@ _WINDOWS = ("sliding_window", "local_attention", "attention_chunk_size", "window
 
 
 @contextmanager
-def evaluating(model: Module) -> Iterator[None]:
-    """No dropout and no gradients. The modules' modes and the global generators are put back."""
-    modes = [(module, module.training) for module in model.modules()]
+def keeping_generators(device: torch.device) -> Iterator[None]:
+    """Puts back the global generators of Python, NumPy, the CPU and this device."""
     pythons, numpys = random.getstate(), np.random.get_state()
+    devices, kind = ([], "cuda") if device.type in ("cpu", "meta") else ([device], device.type)
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            model.eval()
+        with torch.random.fork_rng(devices, device_type=kind):
             yield
     finally:
         random.setstate(pythons)
         np.random.set_state(numpys)
+
+
+@contextmanager
+def evaluating(model: Module) -> Iterator[None]:
+    """No dropout and no gradients. The modules' modes and the global generators are put back."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        with torch.no_grad(), keeping_generators(torch.device("cpu")):
+            model.eval()
+            yield
+    finally:
         for module, mode in modes:
             module.training = mode
 
@@ -85,6 +95,13 @@ def text_config_name(model: Module) -> str:
     config, text = _configs(model)
     names = [name for name, part in getattr(config, "__dict__", {}).items() if part is text]
     return ".".join(["model.config", *names[:1]])
+
+
+def is_sharded(model: Module) -> bool:
+    """Under FSDP and ZeRO-3, every call of a layer gathers its weights from all ranks."""
+    kinds = {kind.__name__ for module in model.modules() for kind in type(module).__mro__}
+    is_wrapped = not kinds.isdisjoint({"FSDPModule", "FullyShardedDataParallel", "DeepSpeedEngine"})
+    return is_wrapped or any(hasattr(weight, "ds_id") for weight in model.parameters())
 
 
 def is_autocast(model: Module) -> bool:

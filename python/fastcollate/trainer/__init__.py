@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, TypeVar
 
+from fastcollate.compaction.ways import Choice, Way
 from fastcollate.trainer.budget import Budget
 from fastcollate.trainer.columns import warn_of_unread
-from fastcollate.trainer.replacement import guard_labels, replacement
-from fastcollate.trainer.versions import check_transformers
+from fastcollate.trainer.replacement import guard_labels, has_replacement, replacement
+from fastcollate.trainer.report import Profile
+from fastcollate.trainer.versions import check_trainer
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -15,7 +17,13 @@ if TYPE_CHECKING:
 T = TypeVar("T", bound="Trainer")
 
 
-def attach(trainer: T, *, max_tokens: int | None = None, pack: int | None = None) -> T:
+def attach(
+    trainer: T,
+    *,
+    max_tokens: int | None = None,
+    pack: int | None = None,
+    compact: bool | Way = False,
+) -> T:
     """Makes a `Trainer`, or trl's SFT, DPO or reward trainer, collate with fastcollate.
 
     A stock collator is replaced by ours with the same settings. It reads Arrow in place and gets
@@ -41,25 +49,56 @@ def attach(trainer: T, *, max_tokens: int | None = None, pack: int | None = None
             this, in place of `per_device_train_batch_size` rows.
         pack: Trains on rows that are joined, up to this many tokens a batch, instead. The layout
             that keeps them apart in this model is found by experiment. Evaluation stays padded.
+        compact: Skips the work on padding, on logits without a label and on shared prefixes. Each
+            step keeps its rows, loss and gradient, which is checked before the first. It serves
+            any collator. "split", "join", "prefix" or "sparse" asks for that way alone.
 
     Raises:
         ValueError: The collator has no replacement, or the trainer can't take such batches.
     """
-    _attach(trainer, Budget.of(max_tokens, pack))
+    _attach(trainer, Budget.of(max_tokens, pack), Choice.of(compact))
     return trainer
 
 
-def _attach(trainer: Trainer, budget: Budget | None) -> None:
-    if not hasattr(trainer, "data_collator") or not hasattr(trainer, "callback_handler"):
-        raise ValueError(f"attach takes a built trainer, not a {type(trainer).__name__}")
-    check_transformers()
+def profile(trainer: Trainer) -> Profile:
+    """Measures where a training step's time goes, and what `compact` would gain. Print the result.
+
+    It takes a few steps' time, on the trainer's own model, data and device, and changes nothing.
+
+    >>> from transformers import BertConfig, BertForMaskedLM, Trainer, TrainingArguments
+    >>> config = BertConfig(hidden_size=12, intermediate_size=12, num_hidden_layers=1)
+    >>> trainer = Trainer(
+    ...     BertForMaskedLM(config),
+    ...     TrainingArguments("output", use_cpu=True, report_to=[]),
+    ...     DataCollatorForLanguageModeling(tokenizer),
+    ...     [{"input_ids": [2000] * length} for length in (100, 20, 30, 50)],
+    ... )
+    >>> found = profile(trainer)
+    >>> found.padding, found.ways["split"].gradient_difference < 1e-4
+    (0.5, True)
+
+    Returns:
+        The fields `seconds`, `fetching`, `padding`, `unlabelled`, `speedup`, `max_tokens`, `call`,
+        and `ways`, each of which has a `speedup`, a `gradient_difference` and a `problem`.
+    """
+    check_trainer(trainer, "profile")
+    from fastcollate.trainer.profiling import measure
+
+    return measure(trainer)
+
+
+def _attach(trainer: Trainer, budget: Budget | None, compact: Choice | None) -> None:
+    check_trainer(trainer, "attach")
     from fastcollate.trainer.attached import check_not_patched, install
     from fastcollate.trainer.fitting import fit
 
-    check_not_patched(trainer)
-    collator = replacement(trainer.data_collator)
-    remedy = fit(trainer, budget.collator(collator) if budget else collator, budget)
-    warn_of_unread(trainer, collator)
-    guard_labels(trainer, collator)
-    trainer.data_collator = collator
-    install(trainer, budget, remedy)
+    collates = compact is None or budget is not None or has_replacement(trainer.data_collator)
+    check_not_patched(trainer, collates=collates, compacts=compact is not None)
+    remedy = None
+    if collates:
+        collator = replacement(trainer.data_collator)
+        remedy = fit(trainer, budget.collator(collator) if budget else collator, budget)
+        warn_of_unread(trainer, collator)
+        guard_labels(trainer, collator)
+        trainer.data_collator = collator
+    install(trainer, budget, remedy, compact)

@@ -11,12 +11,15 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from fastcollate.compaction.ways import Choice
 from fastcollate.leaks.remedies import Remedy
 from fastcollate.protocols import CollateFn
 from fastcollate.trainer import loaders, weights
 from fastcollate.trainer.budget import Budget, read_in_place
 from fastcollate.trainer.checkpoints import CheckpointCallback
+from fastcollate.trainer.compacting import Compacting, Compaction
 from fastcollate.trainer.replacement import check_labels
+from fastcollate.trainer.versions import stock_class
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -85,25 +88,38 @@ class Attached(Trainer):  # type: ignore[misc]
 
 
 @cache
-def _subclass(kind: type) -> type:
+def _subclass(kind: type, *mixins: type) -> type:
     # Trainers put their class's name into logs and model cards.
-    return type(kind.__name__, (Attached, kind), {"__module__": __name__, "_stock": kind})
+    return type(kind.__name__, (*mixins, kind), {"__module__": __name__, "_stock": kind})
 
 
-def check_not_patched(trainer: Trainer) -> None:
-    if names := vars(Attached).keys() & vars(trainer).keys():
+def check_not_patched(trainer: Trainer, *, collates: bool, compacts: bool) -> None:
+    methods = {name for mixin in _mixins(collates, compacts) for name in vars(mixin)}
+    if names := methods & vars(trainer).keys():
         raise ValueError(
             f"trainer.{min(names)} was set on the object, and would hide the one that attach adds; "
             "override it in a subclass instead"
         )
 
 
-def install(trainer: Trainer, budget: Budget | None, remedy: Remedy) -> None:
-    if not isinstance(trainer, Attached):
-        kind: type = type(trainer)
-        trainer.__class__ = _subclass(kind)
+def _mixins(collates: bool, compacts: bool) -> list[type]:
+    return [*[Attached] * collates, *[Compacting] * compacts]
+
+
+def install(
+    trainer: Trainer, budget: Budget | None, remedy: Remedy | None, compact: Choice | None
+) -> None:
+    """Without a `remedy`, the collator is the user's own, and the loaders stay the trainer's."""
+    if isinstance(trainer, Attached) and remedy is None:
+        trainer.remove_callback(trainer._fastcollate.callback)
+    elif not isinstance(trainer, Attached) and remedy is not None:
         trainer._fastcollate = _Attachment()
         trainer.add_callback(trainer._fastcollate.callback)
-    trainer._fastcollate.budget, trainer._fastcollate.remedy = budget, remedy
+    if remedy is not None:
+        trainer._fastcollate.budget, trainer._fastcollate.remedy = budget, remedy
+    trainer._compaction = compact and Compaction(compact)
+    mixins = _mixins(remedy is not None, compact is not None)
+    kind: type = stock_class(trainer)
+    trainer.__class__ = _subclass(kind, *mixins)
     # Loaders with persistent workers are kept, and hold the collator that they were made with.
     vars(trainer).pop("_eval_dataloaders", None)

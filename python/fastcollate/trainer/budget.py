@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fastcollate import trl
 from fastcollate.arrow import zero_copy
 from fastcollate.collation.foreign import needs_of
@@ -20,6 +23,7 @@ from fastcollate.sources.arrow import is_dataset
 from fastcollate.sources.kinds import source_of
 from fastcollate.sources.source import TokenColumn
 from fastcollate.trainer import layouts
+from fastcollate.trainer.versions import stock_class
 
 if TYPE_CHECKING:
     from torch.utils.data import Dataset
@@ -80,19 +84,19 @@ class Budget:
 
     def trial_batches(
         self, trainer: Trainer, collator: CollateFn, window: int | None
-    ) -> list[list[Row]]:
-        """Rows to try the model on: a full batch, and the longest row if it is past the `window`.
+    ) -> tuple[list[list[Row]], NDArray[np.int64]]:
+        """Rows to try the model on, and the lengths of all: a full batch, and the longest row if it
+        is past the `window`.
 
         All ranks try the same ones, so that they find the same layout or all raise.
         """
         data, loader = self.plan(trainer, collator, rank=0)
         batches = [max(islice(loader.batch_sampler, _BATCHES_READ), key=len)]
-        if window is not None:
-            needs = needs_of(collator)
-            lengths = source_of(data, needs.fields).lengths([TokenColumn((needs.ids,))])[0].longest
-            if lengths.max() > window:
-                batches.append([int(lengths.argmax()), int(lengths.argmin())])
-        return [[data[number] for number in numbers] for numbers in batches]
+        needs = needs_of(collator)
+        lengths = source_of(data, needs.fields).lengths([TokenColumn((needs.ids,))])[0].longest
+        if window is not None and lengths.max() > window:
+            batches.append([int(lengths.argmax()), int(lengths.argmin())])
+        return [[data[number] for number in numbers] for numbers in batches], lengths
 
 
 def _obstacle(trainer: Trainer, collator: CollateFn, packs: bool) -> str | None:
@@ -107,7 +111,7 @@ def _obstacle(trainer: Trainer, collator: CollateFn, packs: bool) -> str | None:
         return "a stream, whose ranks could run out at different steps; use a Dataset"
     if isinstance(collator, trl.DataCollatorForPreference | trl.DataCollatorForReward):
         return "preference pairs, whose rows have no one length; set the batch size"
-    kind = getattr(trainer, "_stock", type(trainer))
+    kind = stock_class(trainer)
     for method in ("get_train_dataloader", "_get_dataloader", "_get_train_sampler"):
         if getattr(kind, method) is not getattr(Trainer, method):
             return f"{kind.__name__}.{method}, which it would bypass; remove that"

@@ -20,6 +20,7 @@ from fastcollate.trainer import layouts
 from fastcollate.trainer.budget import Budget
 from fastcollate.trainer.collating import Collating
 from fastcollate.trainer.columns import keeping
+from fastcollate.trainer.long_lines import warn_if_slower
 from fastcollate.trainer.weights import shifts_labels
 
 _logger = logging.getLogger("fastcollate")
@@ -37,10 +38,12 @@ def fit(trainer: Trainer, collator: CollateFn, budget: Budget | None) -> Remedy:
         if budget.pack is None:
             budget.plan(trainer, collator)
             return remedy
-        batches = budget.trial_batches(trainer, collator, models.window(model))
+        batches, lengths = budget.trial_batches(trainer, collator, models.window(model))
     with models.evaluating(model), models.autocast_of(trainer):
         remedy = _for_packs(trainer, collator, batches, remedy)
     options = layouts.options_of(layouts.with_options(collator, remedy.layout))
+    width = getattr(options, "capacity", None) or min(budget.pack, int(lengths.sum()))
+    warn_if_slower(trainer, lengths, width)
     settings = "".join(f", {name}={value}" for name, value in remedy.settings.items())
     _logger.info("attach trains on packs with %s%s", options or collator, settings)
     return remedy

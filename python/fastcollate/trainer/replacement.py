@@ -19,6 +19,7 @@ from fastcollate.collators.seq2seq import DataCollatorForSeq2Seq
 from fastcollate.collators.token_classification import DataCollatorForTokenClassification
 from fastcollate.collators.whole_words import DataCollatorForWholeWordMask
 from fastcollate.protocols import CollateFn
+from fastcollate.trainer.versions import stock_class
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -78,13 +79,21 @@ def replacement(theirs: CollateFn) -> CollateFn:
     return ours(**{key: getattr(theirs, key) for key in fields})
 
 
+def has_replacement(theirs: CollateFn) -> bool:
+    try:
+        replacement(theirs)
+    except ValueError:
+        return False
+    return True
+
+
 def _field_names(collator: CollateFn) -> list[str]:
     return [field.name for field in dataclasses.fields(collator)]  # type: ignore[arg-type]
 
 
 def guard_labels(trainer: Trainer, collator: CollateFn) -> None:
     """trl has not checked the datasets if it was given our collator from the start."""
-    kind = getattr(trainer, "_stock", type(trainer))
+    kind = stock_class(trainer)
     if isinstance(collator, trl.DataCollatorForLanguageModeling) and hasattr(kind, _GUARD):
         evaluated = trainer.eval_dataset
         datasets = dict(evaluated) if isinstance(evaluated, dict) else {"eval": evaluated}

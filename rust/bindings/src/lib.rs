@@ -7,6 +7,7 @@ mod first_use;
 mod allocator;
 mod class;
 mod collate;
+mod compact;
 mod counter;
 mod error;
 mod framework;
@@ -36,6 +37,7 @@ mod _native {
             preference::place_pairs,
             stack::stack,
         },
+        compact::{CompactPlan, Part, plan_parts},
         counter::fetch_add,
         input::arrow::ArrowNumbers,
         objectives::{

@@ -7,6 +7,7 @@
 
 pub mod boundaries;
 pub mod columns;
+pub mod compact;
 pub mod convert;
 pub mod documents;
 pub mod element;
