@@ -12,7 +12,11 @@ import training_jobs
 from training_jobs import CONTENDERS, JOBS
 
 # With these, malloc keeps its memory. Else page faults slow the padded run's larger tensors more.
-KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
+KEEP_MEMORY = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**34),
+    "MALLOC_ARENA_MAX": "1",
+}
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
@@ -28,10 +32,10 @@ def measured(*arguments):
 def test_a_step(device, job, tabulate):
     # The samplers find no lengths in preference pairs, and nothing to sort in rows of one length.
     contenders = CONTENDERS[:2] if job in ("preference", "no waste") else CONTENDERS
-    found = {contender: measured(job, contender, device) for contender in contenders}
+    found = measured(job, device, *contenders)
     stock, ours = found["stock"], found["compact"]
     gains = {name: stock["seconds"] / found[name]["seconds"] for name in contenders[1:]}
-    cells = {"Padding": f"{stock['padding']:.0%}", "Stock": f"{stock['seconds']:.3g} s"}
+    cells = {"Padding": f"{found['padding']:.0%}", "Stock": f"{stock['seconds']:.3g} s"}
     cells |= {name: f"{gain:.2f}×" for name, gain in gains.items()}
     cells["Check"] = f"{ours['check']:.1f} s"
     cells["Peak: stock, compact"] = f"{stock['peak'] / 1e9:.1f}, {ours['peak'] / 1e9:.1f} GB"

@@ -1,16 +1,16 @@
-"""Training jobs with real models, and one contender's epoch of one of them.
+"""Training jobs with real models, on which contenders take their steps in turn.
 
-    python benches/training_jobs.py classify compact
-
-Each runs in a process of its own, so that its peak memory is its own.
+python benches/training_jobs.py classify cpu stock compact
 """
 
 import json
-import resource
 import sys
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 import torch
@@ -132,44 +132,73 @@ def _for_preferences(model, tokenizer, rows, folder, options):
     return DPOTrainer(model, None, arguments, train_dataset=rows, processing_class=tokenizer)
 
 
-def measure(name, contender, device="cpu"):
-    """One step warms up, and has `compact`'s check. Then a whole epoch is timed."""
-    checks, marks, masks, check = [], [], [], Proof.check
+def _now():
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
-    def now():
-        if device != "cpu":
-            torch.cuda.synchronize()
-        return time.perf_counter()
+
+def _first_step(trainer):
+    """It warms up. Gives the seconds of `compact`'s check, and the most bytes of tensors."""
+    checks, check = [], Proof.check
 
     def timed_check(*arguments):
-        start = now()
+        start = _now()
         check(*arguments)
-        checks.append(now() - start)
+        checks.append(_now() - start)
 
-    class Clock(transformers.TrainerCallback):
-        def on_epoch_begin(self, *_, **__):
-            marks.append(now())
-
-        on_epoch_end = on_epoch_begin
-
-    Proof.check = timed_check
-    with tempfile.TemporaryDirectory() as folder:
-        trainer = build(name, contender, folder, device)
-        trainer.add_callback(Clock())
-        trainer.args.max_steps = 1
+    trainer.args.max_steps = 1
+    with (
+        mock.patch.object(Proof, "check", timed_check),
+        torch.autograd.profiler.profile(profile_memory=True) as recorded,
+    ):
         trainer.train()
-        trainer.args.max_steps, first_check = -1, sum(checks)
-        trainer.model.register_forward_pre_hook(
+    trainer.args.max_steps = -1
+    events = sorted(recorded.kineto_results.events(), key=lambda event: event.start_ns())
+    is_here = [event.device_type().name.lower() == trainer.args.device.type for event in events]
+    changes = [event.nbytes() for event, counts in zip(events, is_here, strict=True) if counts]
+    weights = sum(part.nbytes for part in trainer.model.parameters())
+    return {"check": sum(checks), "peak": weights + int(np.cumsum(changes).max())}
+
+
+class Turns(transformers.TrainerCallback):
+    """Lets one trainer run at a time, a step each, so that a busy spell hits them all."""
+
+    def __init__(self, own, following):
+        self.own, self.following, self.seconds = own, following, []
+
+    def on_epoch_begin(self, *_, **__):
+        assert self.own.acquire(timeout=600)
+        self.start = _now()
+
+    def on_step_end(self, _args, state, *_, **__):
+        self.seconds.append(_now() - self.start)
+        self.following.release()
+        self.on_epoch_begin()
+        if state.global_step == state.max_steps:
+            self.following.release()
+
+
+def measure(name, device, *contenders):
+    found, trainers, clocks, masks = {}, [], [], []
+    turns = [threading.Semaphore(0) for _ in contenders]
+    with tempfile.TemporaryDirectory() as folder:
+        for number, contender in enumerate(contenders):
+            trainers.append(build(name, contender, folder, device))
+            found[contender] = _first_step(trainers[-1])
+            clocks.append(Turns(turns[number], turns[(number + 1) % len(turns)]))
+            trainers[-1].add_callback(clocks[-1])
+        trainers[0].model.register_forward_pre_hook(
             lambda _model, _args, batch: masks.append(batch["attention_mask"]), with_kwargs=True
         )
-        trainer.train()
-    on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return {
-        "seconds": (marks[-1] - marks[-2]) / trainer.state.global_step,
-        "check": first_check,
-        "peak": on_host if device == "cpu" else torch.cuda.max_memory_allocated(),
-        "padding": 1 - sum(int(mask.sum()) for mask in masks) / sum(map(torch.numel, masks)),
-    }
+        # By then all have prepared, and wait.
+        threading.Timer(10, turns[0].release).start()
+        with ThreadPoolExecutor(len(trainers)) as pool:
+            list(pool.map(lambda trainer: trainer.train(), trainers))
+    for contender, clock in zip(contenders, clocks, strict=True):
+        found[contender]["seconds"] = float(np.mean(clock.seconds))
+    found["padding"] = 1 - sum(int(mask.sum()) for mask in masks) / sum(map(torch.numel, masks))
+    return found
 
 
 if __name__ == "__main__":

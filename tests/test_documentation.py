@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 PACKAGE = Path(fastcollate.__file__).parent
 # What shows that code needs a package that one of the test environments lacks.
 NEEDS = {
-    "torch": r"(import|from) torch\b|Trainer\(|LMHeadModel\(",
+    "torch": r"(import|from) torch\b|Trainer\(|LMHeadModel\(|ForMaskedLM\(",
     "tensorflow": r"import keras\b|\.to_tf_dataset\(",
     "jax": r"import jax\b",
     "trl": r"from trl\b",
@@ -48,6 +48,7 @@ def _in_an_empty_directory(tmp_path, monkeypatch):
 PRINTS = {
     "demo": r"masked LM .*×   equal but for the masks",
     "embedding_pairs": "4 of 4 matched",
+    "faster_training": r"(?s)Padding +60%.*stock .* loss (0\.\d{4}).*compact .* loss \1",
     "gather_evaluation": "5 of 5 match",
     "jax_step": r"loss 0\.[01]",
     "packed_masked_lm": r"(?s)start at 2.*from 10\.\d to [0-8]\.\d.*stay apart: ",

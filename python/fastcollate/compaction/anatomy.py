@@ -14,6 +14,7 @@ from fastcollate.compaction.ways import LAYOUTS, WAYS, Way
 from fastcollate.leaks import models
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_MIXING = (nn.Conv1d, nn.Conv2d, nn.RNNBase)
 
 
 @dataclass(frozen=True)
@@ -32,12 +33,14 @@ class Stack:
     prices: Prices
     # Why rows can't share a line.
     joining_obstacle: str | None
-    has_batch_norm: bool
+    # Why the padding can't be left out at all.
+    layout_obstacle: str | None
 
     @classmethod
-    def of(cls, name: str, module: Module) -> Stack:
+    def of(cls, name: str, module: Module, is_decoder_only: bool) -> Stack:
         parameters = _parameters(module)
-        is_causal = any(getattr(part, "is_causal", None) is True for part in module.modules())
+        flags = (getattr(part, "is_causal", None) is True for part in module.modules())
+        is_causal = is_decoder_only or any(flags)
         window = models.window(module)
         # Some encoders' configs give the window's whole width, and others one side of it.
         limits = [models.most_positions(module), window and (window if is_causal else window // 2)]
@@ -51,7 +54,7 @@ class Stack:
             _stable_width(module.config),
             Prices.of(module),
             _joining_obstacle(module, parameters),
-            any(isinstance(part, _BatchNorm) for part in module.modules()),
+            _layout_obstacle(module, is_causal),
         )
 
 
@@ -74,10 +77,12 @@ class Anatomy:
             if not any(other is not part and _takes_tokens(other) for other in part.modules())
         }
         head = getattr(model, "get_output_embeddings", lambda: None)()
+        has_encoder = bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
+        is_decoder_only = not has_encoder and getattr(model, "can_generate", bool)()
         return cls(
-            tuple(Stack.of(name, part) for name, part in innermost.items()),
+            tuple(Stack.of(name, part, is_decoder_only) for name, part in innermost.items()),
             head is not None,
-            bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False)),
+            has_encoder,
             models.is_sharded(model),
             any(_is_compiled(part) for part in model.modules()),
         )
@@ -102,8 +107,8 @@ class Anatomy:
                 found["prefix"] = "flash attention takes no block mask"
             if stack.joining_obstacle:
                 found |= dict.fromkeys(LAYOUTS[1:], stack.joining_obstacle)
-            if stack.has_batch_norm:
-                found |= dict.fromkeys(LAYOUTS, "batch norm in the model's stack couples the rows")
+            if stack.layout_obstacle:
+                found |= dict.fromkeys(LAYOUTS, stack.layout_obstacle)
         if self.is_encoder_decoder:
             found |= dict.fromkeys(LAYOUTS[1:], "the model is an encoder-decoder")
         return found
@@ -122,11 +127,20 @@ def _is_compiled(module: Module) -> bool:
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
+# In half precision, a leak through a few tokens could pass for rounding. So these aren't tried.
+
+
+def _layout_obstacle(module: Module, is_causal: bool) -> str | None:
+    if any(isinstance(part, _BatchNorm) for part in module.modules()):
+        return "batch norm in the model's stack couples the rows"
+    if not is_causal and any(isinstance(part, _MIXING) for part in module.modules()):
+        return "the model's convolutions or recurrent layers see the padding"
+    return None
+
+
 def _joining_obstacle(module: Module, parameters: tuple[str, ...]) -> str | None:
-    """A leak through a few tokens could pass for rounding in half precision, so none is tried."""
     kinds = set(getattr(module.config, "layer_types", None) or ())
-    mixes = (nn.Conv1d, nn.Conv2d, nn.RNNBase)
-    if kinds - _ATTENTION_LAYERS or any(isinstance(part, mixes) for part in module.modules()):
+    if kinds - _ATTENTION_LAYERS or any(isinstance(part, _MIXING) for part in module.modules()):
         return "the model has layers that mix tokens without an attention mask"
     if "position_ids" not in parameters:
         return "the model takes no position_ids"

@@ -92,7 +92,9 @@ class Proof:
         reasons: list[str] = []
         for is_flat in (False, True)[: 1 + may_be_flat]:
             choice = replace(self._wanted, has_flat_mask=self._wanted.has_flat_mask or is_flat)
-            trial = replace(choice, ways=frozenset([way]), is_forced=True, is_trial=True)
+            # Sparse logits are tried on top of a split, which is quicker.
+            ways = [way, *(x for x in self.passed if (x, way) == ("split", "sparse"))]
+            trial = replace(choice, ways=frozenset(ways), is_forced=True, is_trial=True)
             verdicts = self._gathered(
                 _verdict(self._attempt(all_models, run, rows, trial), plain, way)
             )

@@ -49,6 +49,8 @@ class Selection:
         self.arguments = arguments | {"labels": selected[None]}
         names = ("decoder_input_ids", "decoder_inputs_embeds")
         if anatomy.is_encoder_decoder and all(arguments.get(name) is None for name in names):
+            if not hasattr(model, "prepare_decoder_input_ids_from_labels"):
+                raise Unsuited("the model makes its decoder's inputs from all the labels")
             self.arguments[names[0]] = model.prepare_decoder_input_ids_from_labels(labels)
 
     def select(self, output: Column) -> Column:
