@@ -7,7 +7,7 @@ INTEGRATIONS := arrow caching frameworks loader packing trainer test_gathering.p
 CONDA := micromamba create --yes --override-channels --channel conda-forge
 
 .PHONY: demo test test-pythons test-oldest test-install fuzz lint lint-workflows format bench
-.PHONY: build wheel clean
+.PHONY: bench-training build wheel clean
 .PRECIOUS: .venv/%/.installed .venv/python-%/bin/python
 
 demo: build-demo
@@ -71,7 +71,11 @@ format: .venv/torch/.installed
 
 bench: build-torch
 	$(TOOLS)/uv pip install --quiet --python .venv/torch --group bench
-	.venv/torch/bin/python -m pytest -q benches --benchmark-quiet $(ARGS)
+	.venv/torch/bin/python -m pytest -q benches --ignore benches/test_training.py \
+		--benchmark-quiet $(ARGS)
+
+bench-training: build-torch
+	.venv/torch/bin/python -m pytest -q benches/test_training.py $(ARGS)
 
 # zig links against glibc 2.17, the oldest that Rust supports, whatever this system has.
 ifeq ($(shell uname),Linux)

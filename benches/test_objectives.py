@@ -66,3 +66,16 @@ def test_replies_only(race):
     )
     assert 0.9 < share_of_targets(collator(rows), rows) < 0.99
     race("replies only, medium, real text", beside_padding(collator, rows), {"our padding": 1 / 3})
+
+
+@pytest.mark.parametrize("layout", [None, fastcollate.Packed()], ids=["padded", "packed"])
+def test_fill_in_the_middle(race, layout):
+    rows, tokenizer = workloads.text_rows(), workloads.tokenizer()
+    sentinels = {"prefix_token": 1, "suffix_token": 2, "middle_token": 3}
+    ours = fastcollate.DataCollatorForFillInTheMiddle(tokenizer, layout=layout, **sentinels)
+    causal = fastcollate.DataCollatorForLanguageModeling(tokenizer, mlm=False, layout=layout)
+    rows = [{name: row[name] for name in ("input_ids", "attention_mask")} for row in rows]
+    assert 0.2 < int((ours(rows).input_ids == 1).sum()) / len(rows) < 0.8
+    calls = {"fastcollate": partial(ours, rows), "our causal LM": partial(causal, rows)}
+    title = f"fill-in-the-middle, medium, {'packed' if layout else 'padded'}"
+    race(title, calls, {"our causal LM": 1 / 2})

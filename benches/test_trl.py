@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from trl.trainer import dpo_trainer, reward_trainer, sft_trainer
+from trl.trainer import dpo_trainer, kto_trainer, reward_trainer, sft_trainer
 
 import fastcollate.trl
 from workloads import pairs, prompted_pairs, supervised
@@ -19,6 +19,21 @@ def packs():
     ]
 
 
+def unpaired():
+    names = {
+        "prompt_ids": "prompt_ids",
+        "completion_ids": "chosen_ids",
+        "KL_completion_ids": "rejected_ids",
+    }
+    return [
+        {new: row[old] for new, old in names.items()} | {"label": True} for row in prompted_pairs()
+    ]
+
+
+KTO = (
+    fastcollate.trl.DataCollatorForUnpairedPreference,
+    kto_trainer.DataCollatorForUnpairedPreference,
+)
 SFT = fastcollate.trl.DataCollatorForLanguageModeling, sft_trainer.DataCollatorForLanguageModeling
 DPO = fastcollate.trl.DataCollatorForPreference, dpo_trainer.DataCollatorForPreference
 REWARD = fastcollate.trl.DataCollatorForReward, reward_trainer.DataCollatorForPreference
@@ -27,6 +42,7 @@ CASES = {
     "SFT, padding-free": (SFT, supervised, {"padding_free": True}),
     "SFT, in packs of 2,048": (SFT, packs, {}),
     "DPO": (DPO, prompted_pairs, {}),
+    "KTO": (KTO, unpaired, {}),
     "reward": (REWARD, pairs, {}),
 }
 
@@ -40,4 +56,8 @@ def test_trl(race, case):
     assert list(batch) == list(expected)
     for name, column in expected.items():
         np.testing.assert_array_equal(np.asarray(batch[name]), np.asarray(column), strict=True)
-    race(f"trl's {case}, medium", {"fastcollate": ours, "trl": theirs}, {"trl": 20})
+    race(
+        f"trl's {case}, medium",
+        {"fastcollate": ours, "trl": theirs},
+        {"trl": 50 if case == "KTO" else 20},
+    )

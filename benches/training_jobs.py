@@ -16,6 +16,7 @@ import numpy as np
 import torch
 import transformers
 from datasets import Dataset
+from transformers.trainer_pt_utils import LengthGroupedSampler
 
 import fastcollate
 from fastcollate.compaction.proof import Proof
@@ -94,7 +95,9 @@ def build(name, contender, folder, device="cpu"):
     kind = getattr(transformers, f"AutoModelFor{job.head}")
     model = kind.from_pretrained(job.model, dtype=torch.float32)
     steps = job.steps * (1 if device == "cpu" else 25)
-    rows = Dataset.from_list([job.row(rng, tokenizer) for _ in range(steps * job.batch_size)])
+    is_grouped = contender == "group_by_length"
+    rows = [job.row(rng, tokenizer) for _ in range((200 if is_grouped else steps) * job.batch_size)]
+    rows = Dataset.from_list(_some_grouped(rows, job.batch_size, steps) if is_grouped else rows)
     # Rebalancing moves rows between the batches of a step, so it needs several.
     accumulated = 4 if contender == "batch_rebalance" else 1
     options = {"per_device_train_batch_size": job.batch_size // accumulated, "num_train_epochs": 1}
@@ -106,7 +109,7 @@ def build(name, contender, folder, device="cpu"):
         "dataloader_pin_memory": device != "cpu",
     }
     if contender in CONTENDERS[2:]:
-        options["train_sampling_strategy"] = contender
+        options["train_sampling_strategy"] = "sequential" if is_grouped else contender
     if name == "preference":
         trainer = _for_preferences(model, tokenizer, rows, folder, options)
     else:
@@ -119,6 +122,17 @@ def build(name, contender, folder, device="cpu"):
         trainer = transformers.Trainer(model, arguments, collator, rows)
     trainer.remove_callback(transformers.PrinterCallback)
     return fastcollate.attach(trainer, compact=True) if contender == "compact" else trainer
+
+
+def _some_grouped(rows, size, steps):
+    """`group_by_length` sorts 50 batches at a time, and in a short epoch next to none. So it gets a
+    long one, of whose batches these are evenly spread in width.
+    """
+    order = list(LengthGroupedSampler(size, lengths=[len(row["input_ids"]) for row in rows]))
+    batches = [[rows[n] for n in order[at : at + size]] for at in range(0, len(order), size)]
+    batches.sort(key=lambda batch: max(len(row["input_ids"]) for row in batch))
+    chosen = (np.arange(steps) + 0.5) * len(batches) // steps
+    return [row for at in chosen for row in batches[int(at)]]
 
 
 def _for_preferences(model, tokenizer, rows, folder, options):
@@ -195,8 +209,13 @@ def measure(name, device, *contenders):
         threading.Timer(10, turns[0].release).start()
         with ThreadPoolExecutor(len(trainers)) as pool:
             list(pool.map(lambda trainer: trainer.train(), trainers))
-    for contender, clock in zip(contenders, clocks, strict=True):
-        found[contender]["seconds"] = float(np.mean(clock.seconds))
+    # Only `group_by_length` has other rows, and its time is scaled to the others' tokens.
+    tokens = [
+        sum(len(row.get("input_ids") or row["prompt_ids"]) for row in one.train_dataset)
+        for one in trainers
+    ]
+    for contender, clock, own in zip(contenders, clocks, tokens, strict=True):
+        found[contender]["seconds"] = float(np.mean(clock.seconds)) * tokens[0] / own
     found["padding"] = 1 - sum(int(mask.sum()) for mask in masks) / sum(map(torch.numel, masks))
     return found
 

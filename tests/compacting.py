@@ -1,7 +1,5 @@
 """Tiny jobs of every kind that `compact` covers, and what their tests run on each of two ranks."""
 
-import gc
-import os
 from contextlib import contextmanager
 
 import numpy as np
@@ -11,7 +9,7 @@ import transformers
 from datasets import Dataset
 
 import fastcollate as fc
-from trainers import DESCENT, FIRST_WORD, VOCABULARY, build, model, tokenizer, weights
+from trainers import DESCENT, FIRST_WORD, VOCABULARY, become_rank, build, model, tokenizer, weights
 
 STEPS = DESCENT | {"learning_rate": 0.1, "per_device_train_batch_size": 8}
 STEPS |= {"per_device_eval_batch_size": 8}
@@ -160,9 +158,7 @@ def gradient_of(network):
 
 
 def runs_of_a_rank(folder, rank):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-    os.environ.update(MASTER_ADDR="127.0.0.1")
-    gc.freeze()
+    become_rank(rank)
     options = {"ddp_backend": "gloo", "ddp_find_unused_parameters": False}
     reentrant = {"gradient_checkpointing_kwargs": {"use_reentrant": True}}
     runs = {job: (job, True, {}) for job in ("masked", "chat")}

@@ -59,6 +59,7 @@ PRINTS = {
     "text_to_model": r"loss 6\.\d+ at the first step, [0-4]\.\d+ at the last",
     "torch_loader": r"loss 0\.\d+",
     "trainer": r"(?s)from 10\.\d to [0-8]\.\d.*the same weights",
+    "vision_language": "It sees: red green blue yellow",
 }
 
 

@@ -245,3 +245,37 @@ def test_fields_are_live_and_survive_pickling(kind):
 def test_the_module_imports_no_framework():
     code = "import sys, fastcollate.trl; print({'trl', 'torch', 'transformers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("options", [{}, {"max_length": 9}, {"pad_to_multiple_of": 8}])
+@pytest.mark.parametrize("optional", [(), ("KL_completion_ids", "ref_logps", "ref_KL_logps")])
+@pytest.mark.filterwarnings("ignore:truncation has left")
+def test_unpaired_rows_give_trls_batch(options, optional):
+    kto = pytest.importorskip("trl.trainer.kto_trainer")
+    from fastcollate.trl import DataCollatorForUnpairedPreference
+
+    rng = np.random.default_rng(0)
+
+    def cell(name):
+        return rng.integers(1, 99, rng.integers(1, 12)).tolist() if "_ids" in name else rng.normal()
+
+    for _ in range(20):
+        names = ("prompt_ids", "completion_ids", *optional)
+        rows = [
+            {name: cell(name) for name in names} | {"label": n % 3 > 0}
+            for n in range(rng.integers(1, 6))
+        ]
+        found = DataCollatorForUnpairedPreference(0, **options)(rows)
+        expected = kto.DataCollatorForUnpairedPreference(0, **options)(rows)
+        assert list(found) == list(expected)
+        for name, column in expected.items():
+            np.testing.assert_array_equal(found[name].numpy(), column.numpy(), strict=True)
+
+
+def test_unpaired_rows_need_a_label():
+    from fastcollate.trl import DataCollatorForUnpairedPreference
+
+    row, collator = {"prompt_ids": [5], "completion_ids": [6]}, DataCollatorForUnpairedPreference(0)
+    with pytest.raises(ValueError, match="give each row True if"):
+        collator([row], "np")
+    assert collator([row | {"label": False}], "np").label.tolist() == [False]

@@ -135,15 +135,35 @@ def broken_and_unbroken(folder, run, data, resumed_from, **options):
     return batches, weights(unbroken), resumed
 
 
-def runs_of_a_rank(folder, rank):
+def become_rank(rank):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     os.environ.update(MASTER_ADDR="127.0.0.1")
+    gc.freeze()  # Each `train` collects garbage, which would walk all that was imported.
+
+
+def streams_of_a_rank(folder, rank):
+    """For a shared stream and a split one: an epoch's steps and rows, and the weights after it."""
+    from datasets.distributed import split_dataset_by_node
+
+    become_rank(rank)
+    whole, results = rows(80).to_iterable_dataset(2), []
+    for run in ("max_tokens", "pack"):
+        name, collator, budget = RUNS[run]
+        for data in (whole, split_dataset_by_node(whole, rank, 2)):
+            trainer = build(folder, name, collator(), data, max_steps=15, ddp_backend="gloo")
+            batches = list(attach(trainer, **budget).get_train_dataloader())
+            trainer.train()
+            results.append((len(batches), row_numbers(batches), weights(trainer)))
+    return results
+
+
+def runs_of_a_rank(folder, rank):
+    become_rank(rank)
     # transformers 4.57 loads the optimizer onto "cpu:0", a place that torch does not know.
     torch.serialization.register_package(
         11, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None
     )
     options = {"ddp_backend": "gloo", "ddp_find_unused_parameters": False}
-    gc.freeze()  # Each `train` collects garbage, which would walk all that was imported.
     results = {}
     for run in RUNS:
         data = rows(24 if run == "rows" else 23)

@@ -14,6 +14,7 @@ from fastcollate.collators.default import (
     torch_default_data_collator,
 )
 from fastcollate.collators.flattening import DataCollatorWithFlattening
+from fastcollate.collators.infilling import DataCollatorForFillInTheMiddle
 from fastcollate.collators.language_modeling import DataCollatorForLanguageModeling
 from fastcollate.collators.multiple_choice import DataCollatorForMultipleChoice
 from fastcollate.collators.padding import DataCollatorWithPadding
@@ -23,6 +24,7 @@ from fastcollate.collators.seq2seq import DataCollatorForSeq2Seq
 from fastcollate.collators.spans import DataCollatorForSpanCorruption
 from fastcollate.collators.speech import DataCollatorForSpeech
 from fastcollate.collators.token_classification import DataCollatorForTokenClassification
+from fastcollate.collators.vision import DataCollatorForVisionLanguage
 from fastcollate.collators.whole_words import DataCollatorForWholeWordMask
 from fastcollate.compaction import compact
 from fastcollate.errors import BatchWarning, RowError
@@ -40,6 +42,7 @@ __all__ = [
     "BatchWarning",
     "DataCollator",
     "DataCollatorForCompletionOnlyLM",
+    "DataCollatorForFillInTheMiddle",
     "DataCollatorForLanguageModeling",
     "DataCollatorForMultipleChoice",
     "DataCollatorForPermutationLanguageModeling",
@@ -47,6 +50,7 @@ __all__ = [
     "DataCollatorForSpanCorruption",
     "DataCollatorForSpeech",
     "DataCollatorForTokenClassification",
+    "DataCollatorForVisionLanguage",
     "DataCollatorForWholeWordMask",
     "DataCollatorMixin",
     "DataCollatorWithFlattening",

@@ -11,12 +11,14 @@ from fastcollate.collation.joining import Boundaries
 from fastcollate.collation.masking import Masking
 from fastcollate.collation.pad_options import PadOptions, Task, Width
 from fastcollate.collation.vocabulary import Vocabulary
+from fastcollate.collators.infilling import Infilling
 from fastcollate.collators.spans import Spans
 from fastcollate.compaction.parts import Request
 from fastcollate.protocols import Array, Cell, Column, Columns, Framework, Rows
 
 __version__: str
 READS_INTEGERS_DIRECTLY: bool
+MEDIA_COLUMNS: list[str]
 
 class Notes:
     # Columns that were as long as the ids, and were stacked while the ids were padded or cut.
@@ -48,6 +50,8 @@ class Placed:
     took_fast_path: bool
     # Under an objective, the columns whose cells differed in shape. It may leave out a tokenizer's.
     ragged: list[str]
+    # Each concatenated column, with how many of its entries each row gave.
+    entries: list[tuple[str, list[int]]]
     def __init__(self, columns: Columns) -> None: ...
     def with_columns(self, columns: Columns) -> Placed: ...
 
@@ -91,6 +95,21 @@ def place_pairs(
     has_prompts: bool,
     cut: tuple[int, bool] | None,
 ) -> Placed: ...
+def place_unpaired(
+    rows: Rows,
+    framework: Framework,
+    pad_id: int | None,
+    multiple_of: int,
+    cut: tuple[int, bool] | None,
+) -> Placed: ...
+def some_columns(
+    rows: Rows, ids: str, only: Sequence[str]
+) -> tuple[list[str], dict[str, list[Cell]]]: ...
+def count_tokens(placed: Placed, id: int, hides: bool) -> list[int]: ...
+def add_mrope(
+    placed: Placed, media: list[tuple[int, list[tuple[int, int, int, float]]]]
+) -> None: ...
+def infill(placed: Placed, options: Infilling, layout: PadOptions, draws: Draws) -> Placed: ...
 def add_boundaries(placed: Placed, options: Boundaries, framework: Framework) -> None: ...
 def trim(placed: Placed, pad_id: int, is_bos: bool) -> Placed: ...
 def causal_labels(placed: Placed, pad_id: float | None) -> list[int | None]: ...

@@ -13,6 +13,8 @@ _TABLE = _native.known_columns()
 
 # Each column's pad value, unless the tokenizer decides it.
 PAD_VALUES = {name: pad for name, _, pad in _TABLE if pad is not None}
+# Those of images and videos.
+MEDIA = frozenset(_native.MEDIA_COLUMNS)
 
 
 def names(*roles: Role) -> tuple[str, ...]:

@@ -17,14 +17,19 @@ from fastcollate import _native, frameworks
 from fastcollate.collation import causal
 from fastcollate.collation.base import Collator, move_last
 from fastcollate.collation.joining import Boundaries
-from fastcollate.collation.needs import Needs
+from fastcollate.collation.needs import PREFERENCE, REWARD, UNPAIRED, Answers, Needs
 from fastcollate.collation.notices import MASK_THE_PADDING, PROMPT_MASKS, TOKENIZE_AGAIN
 from fastcollate.collation.pad_options import Task, joined_options
 from fastcollate.errors import RowError
 from fastcollate.options import count
 from fastcollate.protocols import Column, Columns, Framework, Rows
 
-__all__ = ["DataCollatorForLanguageModeling", "DataCollatorForPreference", "DataCollatorForReward"]
+__all__ = [
+    "DataCollatorForLanguageModeling",
+    "DataCollatorForPreference",
+    "DataCollatorForReward",
+    "DataCollatorForUnpairedPreference",
+]
 
 _SFT = Task("sequence", only=("labels",), is_long=True, reports_dropped=True)
 # trl rounds the count of flash attention's offsets up, so that a compiled model sees few shapes.
@@ -128,7 +133,7 @@ class DataCollatorForPreference(Collator):
     return_tensors: str = "pt"
 
     def _needs(self) -> Needs:
-        return Needs("padded", width=(True, None, None, _multiple(self.pad_to_multiple_of)))
+        return _needs_of(PREFERENCE, self.pad_to_multiple_of, self.max_length)
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
         cut = None
@@ -161,13 +166,46 @@ class DataCollatorForReward(Collator):
     return_tensors: str = "pt"
 
     def _needs(self) -> Needs:
-        return Needs("padded", width=(True, None, None, _multiple(self.pad_to_multiple_of)))
+        return _needs_of(REWARD, self.pad_to_multiple_of, None)
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
         multiple = _multiple(self.pad_to_multiple_of)
         return _reported(
             _native.place_pairs(rows, framework, self.pad_token_id, multiple, False, None), self
         )
+
+
+@dataclass
+class DataCollatorForUnpairedPreference(Collator):
+    """`KTOTrainer`'s collator: each prompt with its answer, and a `label` that says if it is good.
+
+    >>> row = {"prompt_ids": [5], "completion_ids": [7, 8], "KL_completion_ids": [9], "label": True}
+    >>> batch = DataCollatorForUnpairedPreference(pad_token_id=0, return_tensors="np")([row])
+    >>> batch.input_ids.tolist(), batch.completion_mask.tolist(), batch.KL_input_ids.tolist()
+    ([[5, 7, 8]], [[0, 1, 1]], [[5, 9]])
+
+    A line longer than `max_length` loses its end.
+    """
+
+    pad_token_id: int
+    max_length: int | None = None
+    pad_to_multiple_of: int | None = None
+    return_tensors: str = "pt"
+
+    def _needs(self) -> Needs:
+        return _needs_of(UNPAIRED, self.pad_to_multiple_of, self.max_length)
+
+    def _columns(self, rows: Rows, framework: Framework) -> Columns:
+        cut = None if self.max_length is None else (count("max_length", self.max_length), False)
+        multiple = _multiple(self.pad_to_multiple_of)
+        return _reported(
+            _native.place_unpaired(rows, framework, self.pad_token_id, multiple, cut), self
+        )
+
+
+def _needs_of(answers: Answers, multiple: int | None, max_length: int | None) -> Needs:
+    cut = None if max_length is None else count("max_length", max_length)
+    return Needs("padded", width=(True, None, None, _multiple(multiple)), cut=cut, answers=answers)
 
 
 def _reported(placed: _native.Placed, collator: Collator) -> Columns:

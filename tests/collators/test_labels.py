@@ -169,10 +169,9 @@ def test_flattening_warns_of_a_column_that_it_drops_and_keeps_it_on_request():
         collator([{"input_ids": [7]}])
 
 
-@pytest.mark.parametrize("name", ["pixel_values", "input_features"])
-def test_flattening_warns_of_media(name):
-    with pytest.warns(BatchWarning, match=f"{name!r} is left out"):
-        fc.DataCollatorWithFlattening("np")([{"input_ids": [7], name: np.ones((3, 4))}])
+def test_flattening_warns_of_audio():
+    with pytest.warns(BatchWarning, match="'input_features' is left out"):
+        fc.DataCollatorWithFlattening("np")([{"input_ids": [7], "input_features": np.ones((3, 4))}])
 
 
 def test_flattening_is_quiet_about_columns_that_change_nothing():

@@ -78,6 +78,16 @@ _MAKERS = {
     "sft": _of_pad_id(fc.trl.DataCollatorForLanguageModeling),
     "preference": _of_pad_id(fc.trl.DataCollatorForPreference),
     "reward": _of_pad_id(fc.trl.DataCollatorForReward),
+    "unpaired": _of_pad_id(fc.trl.DataCollatorForUnpairedPreference),
+    "vision": fc.DataCollatorForVisionLanguage,
+    "infilling": partial(
+        fc.DataCollatorForFillInTheMiddle,
+        seed=1,
+        per_example=True,
+        prefix_token=997,
+        suffix_token=998,
+        middle_token=999,
+    ),
 }
 NAMES = tuple(_MAKERS)
 
@@ -92,6 +102,8 @@ def row_for(name, ids):
     if name in ("preference", "reward"):
         prompt = {"prompt_ids": [5]} if name == "preference" else {}
         return {**prompt, "chosen_ids": ids, "rejected_ids": [6]}
+    if name == "unpaired":
+        return {"prompt_ids": [5], "completion_ids": ids, "label": True}
     return {"input_ids": [ids, ids] if name == "choices" else ids}
 
 

@@ -42,9 +42,9 @@ REFUSED = {
     "max_tokens must be an integer": ({"budget": {"max_tokens": 0}}, {"budget": TOKENS}),
     "more than max_tokens=8": ({"budget": {"max_tokens": 8}}, {"budget": TOKENS}),
     "no train_dataset; give it one": ({"data": None}, {"data": rows()}),
-    "a stream.*use a Dataset": (
-        {"data": rows().to_iterable_dataset(), "max_steps": 1},
-        {"data": rows()},
+    "workers on a stream.*set dataloader_num_workers=0": (
+        {"data": rows().to_iterable_dataset(), "max_steps": 1, "dataloader_num_workers": 1},
+        {"dataloader_num_workers": 0},
     ),
     "OwnSampler._get_train_sampler.*remove that": ({"kind": OwnSampler}, {"kind": None}),
     "or leave max_tokens out": ({"kind": OwnSampler}, {"budget": {}}),

@@ -1,68 +1,21 @@
 """`attach`, on real trainers of trl with a tiny model."""
 
 import dataclasses
+from functools import partial
 
 import numpy as np
 import pytest
-import transformers
+import torch
 from datasets import Dataset
 
 import fastcollate
 from compacting import assert_same_run, trained
 from fastcollate import attach, check_packing
+from processes import on_two_ranks
 from trainers import DESCENT, losses, weights
+from trl_trainers import RUNS, WORDS, budgets_of_a_rank, build, texts
 
 trl = pytest.importorskip("trl")
-
-WORDS = [f"w{number}" for number in range(40)]
-
-
-def build(kind, directory, rows, collator=None, adapter=None, **options):
-    import tokenizers
-
-    words = {word: at for at, word in enumerate(["<pad>", "<eos>", *WORDS])}
-    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<pad>"))
-    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, pad_token="<pad>", eos_token="<eos>"
-    )
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(
-        vocab_size=len(words), num_hidden_layers=1, num_labels=1, pad_token_id=0, **sizes
-    )
-    transformers.set_seed(0)
-    head = "SequenceClassification" if kind == "Reward" else "CausalLM"
-    getattr(transformers, f"LlamaFor{head}")(config).save_pretrained(directory)
-    arguments = getattr(trl, f"{kind}Config")(
-        directory,
-        per_device_train_batch_size=3,
-        **{"use_cpu": True, "bf16": False, "gradient_checkpointing": False},
-        **{"logging_steps": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True},
-        **{"max_steps": 3, "learning_rate": 0.01} | options,
-    )
-    return getattr(trl, f"{kind}Trainer")(
-        str(directory),
-        args=arguments,
-        data_collator=collator,
-        train_dataset=Dataset.from_dict(rows),
-        processing_class=tokenizer,
-        peft_config=adapter,
-    )
-
-
-def texts(*columns):
-    rng = np.random.default_rng(0)
-    lengths = {name: rng.integers(2, 8, 24) for name in columns}
-    return {name: [" ".join(rng.choice(WORDS, n)) + " " for n in lengths[name]] for name in columns}
-
-
-RUNS = {
-    "padded": ("SFT", texts("prompt", "completion"), {}),
-    "packed": ("SFT", texts("text"), {"packing": True, "max_length": 16}),
-    "padding-free": ("SFT", texts("text"), {"padding_free": True, "max_length": None}),
-    "DPO": ("DPO", texts("prompt", "chosen", "rejected"), {"max_length": 10}),
-    "reward": ("Reward", texts("chosen", "rejected") | {"margin": [0.5, 0.0] * 12}, {}),
-}
 
 
 @pytest.mark.parametrize("run", RUNS)
@@ -139,12 +92,33 @@ def test_uneven_batches_of_an_sft_trainer_train_as_one_large_batch_does(budget, 
     )
 
 
-def test_preference_pairs_take_no_budget(tmp_path):
-    kind, rows, _ = RUNS["reward"]
-    trainer = build(kind, tmp_path, rows)
-    with pytest.raises(ValueError, match=r"with preference pairs.*or leave max_tokens out"):
-        attach(trainer, max_tokens=32)
-    assert [len(batch["input_ids"]) for batch in attach(trainer).get_train_dataloader()] == [6] * 8
+@pytest.mark.parametrize("run", ["DPO", "KTO", "reward"])
+def test_answers_in_uneven_batches_give_the_gradient_of_one_large_batch(run, tmp_path):
+    kind, rows, options = RUNS[run]
+    # With its KL term, KTO's loss depends on which rows share a batch.
+    options = (
+        options
+        | DESCENT
+        | {"max_steps": 1, "max_length": 99}
+        | ({"loss_type": "apo_zero_unpaired"} if kind == "KTO" else {})
+    )
+    trainer = attach(
+        build(kind, tmp_path, rows, **options, gradient_accumulation_steps=99), max_tokens=70
+    )
+    batches = [batch["input_ids"] for batch in trainer.get_train_dataloader()]
+    assert (max(map(torch.numel, batches)) <= 70, len(set(map(len, batches))) > 1) == (True, True)
+    whole = build(kind, tmp_path, rows, **options, per_device_train_batch_size=24)
+    assert losses(trainer) == pytest.approx(losses(whole), abs=1e-4)
+    assert weights(trainer) == pytest.approx(weights(whole), abs=1e-6)
+    with pytest.raises(ValueError, match=r"no packed layout.*pass max_tokens"):
+        attach(trainer, pack=70)
+
+
+def test_ranks_with_unequal_numbers_of_answers_train_together(tmp_path):
+    ranks = on_two_ranks(partial(budgets_of_a_rank, tmp_path), tmp_path)
+    for (lines, own), (other_lines, other), total in zip(*ranks, (48, 24, 48), strict=True):
+        assert (lines != other_lines, sum(lines + other_lines)) == (True, total)
+        assert np.array_equal(own, other)
 
 
 def test_a_padding_free_sft_trainer_still_joins_the_rows_that_it_evaluates(tmp_path):
@@ -167,6 +141,7 @@ COMPACTED = {
     "DPO": ("DPO", _with_prompts("chosen", "rejected"), {}),
     # This loss sorts the batch's pairs, so it couples them.
     "AOT": ("DPO", _with_prompts("chosen", "rejected"), {"loss_type": ["aot", "sft"]}),
+    "KTO": ("KTO", _with_prompts("completion") | {"label": [True, False] * 12}, {}),
     "reward": ("Reward", _with_prompts("chosen", "rejected") | {"margin": [0.5, 0.0] * 12}, {}),
 }
 

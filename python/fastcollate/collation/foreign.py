@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Literal
 
-from fastcollate.collation.needs import Needs
+from fastcollate.collation.needs import PREFERENCE, REWARD, UNPAIRED, Answers, Needs
 from fastcollate.collation.pad_options import LONGEST, Width, pad_options_of, width_of
 from fastcollate.options import count
 from fastcollate.protocols import CollateFn
@@ -36,6 +36,10 @@ def needs_of(collator: CollateFn) -> Needs:
     names = _names(collator)
     layout, objective = _layout(collator, names), _objective(collator, names)
     width, cut = _padding(collator, is_packed=layout == "packed")
+    if (answers := _answers(collator, names)) is not None:
+        return Needs(
+            layout, width=width, cut=getattr(collator, "max_length", None), answers=answers
+        )
     tokenizer = getattr(collator, "tokenizer", None)
     # trl's collator has the name of transformers', but no tokenizer.
     is_sft = "DataCollatorForLanguageModeling" in names and tokenizer is None
@@ -70,7 +74,7 @@ def joining_advice(collator: CollateFn) -> str | None:
     collator = inspect.unwrap(collator)
     needs = needs_of(collator)
     # Span corruption and permutation take a `layout` only to refuse a packed one.
-    if needs.shortens or _PERMUTING in _names(collator):
+    if needs.shortens or needs.answers or needs.audio or _PERMUTING in _names(collator):
         return None
     if hasattr(collator, "layout"):
         return "give it layout=fastcollate.Packed()"
@@ -94,6 +98,14 @@ def _layout(collator: CollateFn, names: set[str]) -> Literal["padded", "packed",
     if names & _STACKING:
         return "stacked"
     return "padded" if _PERMUTING in names or hasattr(collator, "pad_to_multiple_of") else None
+
+
+def _answers(collator: CollateFn, names: set[str]) -> Answers | None:
+    if "DataCollatorForUnpairedPreference" in names:
+        return UNPAIRED
+    if "DataCollatorForPreference" in names:  # trl has two of this name.
+        return PREFERENCE if hasattr(collator, "truncation_mode") else REWARD
+    return None
 
 
 def _objective(collator: CollateFn, names: set[str]) -> Literal["causal", "masked", "given"]:

@@ -4,9 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from fastcollate.collation.pad_options import LONGEST, Width
+
+
+class Answers(NamedTuple):
+    """The columns of preference rows. A line is the prompt, if there is one, and an answer."""
+
+    prompt: str | None
+    # All but the first may be missing.
+    names: tuple[str, ...]
+    # How many lines of the batch's ids each row gives.
+    lines: int
+
+
+PREFERENCE = Answers("prompt_ids", ("chosen_ids", "rejected_ids"), 2)
+REWARD = PREFERENCE._replace(prompt=None)
+UNPAIRED = Answers("prompt_ids", ("completion_ids", "KL_completion_ids"), 1)
 
 
 @dataclass(frozen=True)
@@ -30,6 +45,9 @@ class Needs:
     has_groups: bool = False
     # Labels that are a sequence of their own, and are padded as the ids are.
     targets: tuple[str, ...] = ()
+    # What a budget counts in rows that have no ids: answers, or a column of samples or frames.
+    answers: Answers | None = None
+    audio: str | None = None
     # Whether a row may come out shorter than it went in.
     shortens: bool = False
     # The most tokens by which a row may come out longer.

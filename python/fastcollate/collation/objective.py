@@ -43,6 +43,7 @@ class ObjectiveCollator(TokenizerCollator):
             loss_mask=loss_mask,
             removes_padding=self.remove_padding,
             join=None if (layout := self._packed()) is None else layout._joining,
+            concatenate=self.concatenate,
         )
 
     def _needs(self) -> Needs:

@@ -60,6 +60,8 @@ def _call(
     kind = type(tokenizer).__name__
     if options.ids in (options.pad_values or ()):
         raise ValueError(f"a {kind} pads {options.ids} itself; take it out of pad_values")
+    if options.concatenated:
+        raise ValueError(f"a {kind} pads in its own way, so concatenate is unsupported with it")
     if options.unpadding is not None:
         raise ValueError(
             f"a {kind} pads in its own way, which remove_padding=True can't follow; "

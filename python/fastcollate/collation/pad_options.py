@@ -77,6 +77,9 @@ class PadOptions(NamedTuple):
     has_features: bool = False
     # What the user's names of these columns begin with, for advice that names one.
     prefix: str = ""
+    # Whether to concatenate the known columns of images and videos, and which further ones.
+    has_media: bool = False
+    concatenated: Sequence[str] | None = None
 
 
 def is_left(option: str, side: str) -> bool:
@@ -108,7 +111,11 @@ def width_of(
 
 
 def joined_options(
-    joining: Joining, fields: Sequence[str] | None, loss_mask: str | None = None, multiple: int = 1
+    joining: Joining,
+    fields: Sequence[str] | None,
+    loss_mask: str | None = None,
+    multiple: int = 1,
+    has_media: bool = False,
 ) -> PadOptions:
     """For a collator that joins rows, and has no tokenizer."""
     names, width = None if fields is None else field_names(fields), (True, None, None, multiple)
@@ -125,6 +132,11 @@ def joined_options(
         names,
         loss_mask,
         joining,
+        None,
+        False,
+        False,
+        "",
+        has_media,
     )
 
 
@@ -142,6 +154,7 @@ def pad_options_of(
     removes_padding: bool = False,
     has_token_labels: bool = False,
     join: Callable[[int | None], Joining] | None = None,
+    concatenate: Sequence[str] = (),
 ) -> PadOptions:
     """`join` gives a packed layout's options for the tokenizer's pad id."""
     pad_id, pad_type_id, side, names = traits_of(tokenizer)
@@ -171,6 +184,8 @@ def pad_options_of(
             has_token_labels,
             False,
             "",
+            False,
+            field_names(concatenate, "concatenate") if concatenate else None,
         ),
     )
 

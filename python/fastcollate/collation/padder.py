@@ -56,6 +56,7 @@ class TokenizerCollator(Collator):
     pad_to_buckets: Sequence[int] | None
     columns: Sequence[str] | None
     remove_padding: bool
+    concatenate: Sequence[str] = ()
 
     def _pad_options(self) -> PadOptions:
         raise NotImplementedError
@@ -97,4 +98,5 @@ class PaddingCollator(TokenizerCollator):
             self.remove_padding,
             "" in self._token_labels,
             None if (layout := self._packed()) is None else layout._joining,
+            self.concatenate,
         )

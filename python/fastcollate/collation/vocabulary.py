@@ -25,6 +25,12 @@ class Vocabulary(NamedTuple):
     ordinary: NDArray[np.uint32]
 
 
+def id_of(tokenizer: TextTokenizer, token: str) -> int | None:
+    """`None` if the tokenizer lacks it. It answers with its unknown token then."""
+    index: int | None = tokenizer.convert_tokens_to_ids(token)
+    return index if index is not None and tokenizer.convert_ids_to_tokens(index) == token else None
+
+
 def signature(tokenizer: Tokenizer) -> object:
     """Changes whenever the vocabulary or its special tokens do.
 

@@ -13,11 +13,19 @@ from fastcollate.collation import causal, joining
 from fastcollate.collation.needs import Needs
 from fastcollate.collation.notices import MASK_THE_PADDING, PROMPT_MASKS, prompt_notice
 from fastcollate.collation.pad_options import Task, field_names, joined_options
+from fastcollate.collation.vision import IMAGE_BLOCKS, has_image_blocks
 from fastcollate.collators.default import DefaultDataCollator
 from fastcollate.errors import RowError
 from fastcollate.protocols import Columns, Framework, Rows
 
 _KEEP_IT = "Pass keep_columns=[NAME] if it has a value for each token, or else remove it"
+_INSTEAD = "use DataCollatorForVisionLanguage(processor, config=model.config, layout=Packed())"
+_NEEDS_GRIDS = (
+    f"these images need positions in height and width, which flattening lacks; {_INSTEAD}"
+)
+_NEEDS_LABELS = (
+    f"the rows have no labels, so their image tokens get some; add labels, or {_INSTEAD}"
+)
 
 
 @dataclass
@@ -41,7 +49,8 @@ class DataCollatorWithFlattening(DefaultDataCollator):
         block_mask: `"causal"` or `"bidirectional"` adds an additive `attention_mask` of shape
             (lines, 1, width, width), which keeps documents apart without flash attention.
         mask_dtype: The block mask's dtype, as in `Packed`.
-        keep_columns: Further columns to join, such as `token_type_ids`. The rest are left out.
+        keep_columns: Further columns to join, such as `token_type_ids`. Images and videos are
+            concatenated, and the rest are left out.
         capacity: The width of the batch. Rows that are not packs fill the lines in order.
         pad_token_id: The id that fills a line up to `capacity`. No document sees it.
         return_segment_ids: Adds `segment_ids`: each line's documents from 1, and padding as 0.
@@ -86,7 +95,7 @@ class DataCollatorWithFlattening(DefaultDataCollator):
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
         kept = tuple(field_names(self.keep_columns, "keep_columns")) if self.keep_columns else ()
         loss_mask, pad_id = self.loss_mask, self.pad_token_id
-        options = joined_options(joining.joining_of(self, pad_id), self.columns, loss_mask)
+        options = joined_options(joining.joining_of(self, pad_id), self.columns, loss_mask, 1, True)
         placed = _native.place(rows, options, framework, _task(kept, loss_mask, self.keep_strings))
         columns = placed.columns
         for name in kept:
@@ -94,6 +103,8 @@ class DataCollatorWithFlattening(DefaultDataCollator):
                 raise RowError(
                     "missing, or made anew for the batch; take it out of keep_columns", 0, name
                 )
+        if not placed.took_fast_path and placed.entries:
+            self._warn_of_images(placed)
         causal.label_joined(placed, self.separator_id, loss_mask)
         if (notes := placed.notes) is not None:
             self._report_padding(notes, MASK_THE_PADDING)
@@ -108,6 +119,17 @@ class DataCollatorWithFlattening(DefaultDataCollator):
         columns.clear()
         joining.add_boundaries(placed, self, framework)
         return first | columns | last
+
+    def _warn_of_images(self, placed: _native.Placed) -> None:
+        columns = placed.columns
+        if has_image_blocks(placed):
+            self._warn_once(
+                "image blocks", f"{IMAGE_BLOCKS}; pad with DataCollatorForVisionLanguage"
+            )
+        elif "image_grid_thw" in columns or "video_grid_thw" in columns:
+            self._warn_once("grids", _NEEDS_GRIDS)
+        elif columns.get("labels") is None:
+            self._warn_once("image labels", _NEEDS_LABELS)
 
 
 @lru_cache(maxsize=64)

@@ -66,6 +66,7 @@ class DataCollatorForLanguageModeling(RandomCollator):
     pad_values: PadValues | None = None
     columns: Sequence[str] | None = None
     remove_padding: bool = False
+    concatenate: Sequence[str] = ()
     layout: Packed | None = None
     # Accepted for transformers 4. The masks are never made by TensorFlow, so it has no effect.
     tf_experimental_compile: bool = False

@@ -35,6 +35,7 @@ class DataCollatorForMultipleChoice(PaddingCollator):
     pad_values: PadValues | None = None
     columns: Sequence[str] | None = None
     remove_padding: bool = False
+    concatenate: Sequence[str] = ()
 
     def _needs(self) -> Needs:
         return replace(super()._needs(), has_choices=True)

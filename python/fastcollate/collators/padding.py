@@ -42,6 +42,7 @@ class DataCollatorWithPadding(PaddingCollator):
     pad_values: PadValues | None = None
     columns: Sequence[str] | None = None
     remove_padding: bool = False
+    concatenate: Sequence[str] = ()
 
     def _call_for(self, return_tensors: object, features: Rows) -> Batch | Columns:
         if return_tensors is not None:

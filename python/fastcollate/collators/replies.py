@@ -55,6 +55,7 @@ class DataCollatorForCompletionOnlyLM(ObjectiveCollator):
     pad_values: PadValues | None = None
     columns: Sequence[str] | None = None
     remove_padding: bool = False
+    concatenate: Sequence[str] = ()
     layout: Packed | None = None
 
     def __post_init__(self) -> None:

@@ -40,6 +40,7 @@ class DataCollatorForSeq2Seq(PaddingCollator):
     pad_values: PadValues | None = None
     columns: Sequence[str] | None = None
     remove_padding: bool = False
+    concatenate: Sequence[str] = ()
     layout: Packed | None = None
 
     def __call__(self, features: Rows, return_tensors: str | None = None) -> Any:

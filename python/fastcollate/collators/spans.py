@@ -18,6 +18,7 @@ from fastcollate.collation.objective import RandomCollator, trimmed, widen
 from fastcollate.collation.packed import refuse
 from fastcollate.collation.pad_options import Joining, Task, pad_options_of, width_of
 from fastcollate.collation.traits import eos_id_of
+from fastcollate.collation.vocabulary import id_of
 from fastcollate.options import count
 from fastcollate.protocols import Columns, Framework, Rows, TextTokenizer
 
@@ -94,11 +95,7 @@ class DataCollatorForSpanCorruption(RandomCollator):
         return float(self.noise_density), float(self.mean_span_length)
 
     def _sentinel(self, number: int) -> int | None:
-        """`None` if the tokenizer lacks it. It answers with its unknown token then."""
-        token = f"<extra_id_{number}>"
-        index: int | None = self.tokenizer.convert_tokens_to_ids(token)
-        is_known = index is not None and self.tokenizer.convert_ids_to_tokens(index) == token
-        return index if is_known else None
+        return id_of(self.tokenizer, f"<extra_id_{number}>")
 
     def _sentinels(self, needed: float = 1) -> NDArray[np.int64]:
         def find() -> NDArray[np.int64]:

@@ -55,13 +55,16 @@ class DataCollatorForSpeech(PaddingCollator):
     pad_values: PadValues | None = None
     columns: Sequence[str] | None = None
     remove_padding: bool = False
+    concatenate: Sequence[str] = ()
 
     def _needs(self) -> Needs:
-        return Needs(
-            "padded",
-            fields=self.columns,
-            width=width_of(self.pad_to_multiple_of, self.pad_to_buckets),
-        )
+        extractor = getattr(self.processor, "feature_extractor", self.processor)
+        options = self._audio_options(extractor)
+        # Whisper's features have one shape, whose last axis is time.
+        frames = getattr(extractor, "nb_max_frames", None)
+        width = options.width if frames is None else width_of(None, None, fixed=frames)
+        cut = None if options.cut is None else options.cut[0]
+        return Needs("padded", fields=self.columns, width=width, cut=cut, audio=options.ids)
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
         extractor = getattr(self.processor, "feature_extractor", self.processor)

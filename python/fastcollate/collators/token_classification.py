@@ -35,6 +35,7 @@ class DataCollatorForTokenClassification(PaddingCollator):
     pad_values: PadValues | None = None
     columns: Sequence[str] | None = None
     remove_padding: bool = False
+    concatenate: Sequence[str] = ()
     layout: Packed | None = None
 
     def _packed(self) -> Packed | None:

@@ -50,9 +50,9 @@ def check_packing(
         if collator is None:
             samples, collator = [sample.of_trainer(trainer)], cast("Trainer", trainer).data_collator
         elif rows is None:
-            samples = _made_up(model, collator)
+            samples = _made_up(model, sample.keeping_order(collator))
         else:
-            samples = [sample.of_rows(collator, rows)]
+            samples = [sample.of_rows(sample.keeping_order(collator), rows)]
         if not samples[0].is_packed:
             raise ValueError(_why_nothing_is_packed(collator))
         return findings.examine(model, collator, samples)

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 
 from torch.nn import Module
 
+from fastcollate.known_columns import MEDIA
 from fastcollate.leaks import advice, models, remedies
 from fastcollate.leaks.probe import REFUSALS, Probe
 from fastcollate.leaks.remedies import Remedy
 from fastcollate.leaks.report import PackingReport
 from fastcollate.leaks.sample import Sample
 from fastcollate.protocols import CollateFn
+
+_MADE_ANEW = {"attention_mask", "position_ids", "labels"}
 
 
 def examine(model: Module, collator: CollateFn, samples: Sequence[Sample]) -> PackingReport:
@@ -36,4 +40,19 @@ def examine(model: Module, collator: CollateFn, samples: Sequence[Sample]) -> Pa
     # A collator that is given the boundaries hides these labels too.
     if (not sentences or first.has_positions(None)) and first.labels_cross() and first.is_causal():
         sentences.append("Give the first token of each document the label -100.")
+    sentences += _lost_inputs(model, samples[0])
     return PackingReport(leaks, difference, tuple(sentences))
+
+
+def _lost_inputs(model: Module, sample: Sample) -> list[str]:
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    taken = inspect.signature(inner.forward).parameters.keys() - _MADE_ANEW
+    lost = sorted((sample.given & taken) - sample.batch.keys())
+    if not lost:
+        return []
+    remedy = f"Use DataCollatorWithFlattening(keep_columns={lost})."
+    if MEDIA.intersection(lost):
+        remedy = (
+            "Use DataCollatorForVisionLanguage(processor, config=model.config, layout=Packed())."
+        )
+    return [f"The rows have {', '.join(lost)}, which the model takes and the batch lacks. {remedy}"]

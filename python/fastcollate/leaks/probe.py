@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from fastcollate.known_columns import MEDIA
 from fastcollate.leaks import models
 from fastcollate.leaks.sample import Document, Sample
 from fastcollate.protocols import Column, Columns
@@ -54,7 +55,11 @@ class Probe:
         self._body = next(bodies, None)
         self.documents = sample.documents
         device = next(model.parameters()).device
-        self.inputs = _on(device, sample.batch)
+        # Documents are compared as text, since an image can't be told from its neighbour's.
+        self.inputs = _on(device, {k: v for k, v in sample.batch.items() if k not in MEDIA})
+        positions: Tensor = self.inputs.get("position_ids")
+        if getattr(positions, "shape", ())[:-2] == (4,):
+            self.inputs["position_ids"] = positions[:1].expand_as(positions)
         self.labels: Tensor = self.inputs.pop("labels", None)
         self.has_wrong_mask_dtype = self._fit_mask()
         lengths = [one.tokens.stop - one.tokens.start for one in self.documents]
@@ -173,7 +178,8 @@ class Probe:
 
     def has_positions(self, first: int | None) -> bool:
         """Whether each document's positions count from `first`, or from any one number."""
-        given = self.inputs.get("position_ids")
+        given: Tensor = self.inputs.get("position_ids")
+        given = given[0] if getattr(given, "ndim", 0) == 3 else given
         if given is None or given.shape != self.inputs["input_ids"].shape:
             return False
         expected = self._positions(int(given[self.documents[0]][0]) if first is None else first)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice, pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,6 +15,7 @@ from numpy.typing import NDArray
 from fastcollate import _native
 from fastcollate.collation.draws import BatchSeed
 from fastcollate.collators.flattening import DataCollatorWithFlattening
+from fastcollate.collators.infilling import DataCollatorForFillInTheMiddle
 from fastcollate.errors import RowError
 from fastcollate.protocols import Array, Cell, CollateFn, Column, Rows
 from fastcollate.sources.arrow import is_dataset
@@ -43,6 +46,8 @@ class Sample(NamedTuple):
     is_masked: bool
     # Whether the rows had `seq_lengths`, and no boundaries reached the collator.
     lost_lengths: bool = False
+    # The columns in which the rows had values.
+    given: frozenset[str] = frozenset()
 
     @property
     def is_packed(self) -> bool:
@@ -64,8 +69,8 @@ class Sample(NamedTuple):
 def of_rows(collator: CollateFn, rows: Rows) -> Sample:
     rows = list(rows) if isinstance(rows, Iterator) else rows
     # First, since a collator may pop the boundaries from its rows.
-    given = _as_dicts(rows)
-    return _locate(_collate(collator, rows), given)
+    given, names = _as_dicts(rows), _names(rows)
+    return _locate(_collate(collator, rows), given)._replace(given=names)
 
 
 def of_made_up_rows(collator: CollateFn, ids: Sequence[int], packs: list[list[int]]) -> Sample:
@@ -96,20 +101,36 @@ def of_trainer(trainer: Trainer) -> Sample:
     order = sorted(range(len(whole)), key=lambda at: len(lengths[at]) < 2)
     # A model's window shows only on a document that is longer.
     order.insert(1, max(order, key=lambda at: lengths[at].max(initial=0)))
+    # And a lost image only on a row that has one.
+    order.insert(2, max(order, key=lambda at: len(_names(stored[at : at + 1]))))
     chosen = list(dict.fromkeys(order))[: min(trainer.args.train_batch_size, _ROWS_RUN)]
     # Columns are dropped from a `datasets.Dataset` itself, and else by a wrapper of the collator.
     source = loader.dataset if is_dataset(dataset) else stored
     # These rows are no batch that an attached trainer planned, so they may exceed its budget.
     collator = getattr(loader.collate_fn, "data_collator", loader.collate_fn)
     if hasattr(type(collator), "_check_batch"):
-        collator._check_batch = None
+        collator._check_batch, collator.collator = None, keeping_order(collator.collator)
+    elif collator is loader.collate_fn:
+        loader.collate_fn = keeping_order(collator)
+    else:
+        loader.collate_fn.data_collator = keeping_order(collator)
+    names = _names([stored[at] for at in chosen])
     batch = _collate(loader.collate_fn, [source[at] for at in chosen])
     given = set(whole[0])
     kept = given
     if trainer.args.remove_unused_columns:
         kept = given & set(trainer._signature_columns or given)
     lost_lengths = "seq_lengths" in given and not kept & {"seq_lengths", "position_ids"}
-    return _locate(batch, [whole[at] for at in chosen])._replace(lost_lengths=lost_lengths)
+    found = _locate(batch, [whole[at] for at in chosen])
+    return found._replace(lost_lengths=lost_lengths, given=names)
+
+
+def keeping_order(collator: CollateFn) -> CollateFn:
+    """One in whose batches the rows can be found again."""
+    if isinstance(collator, DataCollatorForFillInTheMiddle):
+        collator = copy.copy(collator)
+        collator.fim_rate = 0
+    return collator
 
 
 def _collate(collator: CollateFn, rows: Rows) -> Mapping[str, Column]:
@@ -118,14 +139,21 @@ def _collate(collator: CollateFn, rows: Rows) -> Mapping[str, Column]:
     return batch
 
 
+def _names(rows: Rows) -> frozenset[str]:
+    """Token types that are all 0 say nothing."""
+    names, types = _native.some_columns(rows, "input_ids", [])[0], "token_type_ids"
+    with suppress(RowError):
+        cells = _native.some_columns(rows, "input_ids", [types])[1].get(types, ())
+        if not any(np.any(np.asarray(cell)) for cell in cells):
+            return frozenset(names) - {types}
+    return frozenset(names)
+
+
 def _as_dicts(rows: Rows) -> list[dict[str, Cell]]:
-    columns = _native.columns(rows, None, "input_ids")
+    names, columns = _native.some_columns(rows, "input_ids", _BOUNDARY_COLUMNS)
     if "input_ids" not in columns:
-        raise ValueError(f"check_packing needs rows with 'input_ids', but found {list(columns)}")
-    names = [name for name in _BOUNDARY_COLUMNS if name in columns]
-    return [
-        dict(zip(names, cells, strict=True)) for cells in zip(*map(columns.get, names), strict=True)
-    ]
+        raise ValueError(f"check_packing needs rows with 'input_ids', but found {names}")
+    return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
 
 
 def _split(row: dict[str, Cell]) -> SplitRow:

@@ -42,7 +42,7 @@ def _sequences(batch: Mapping[str, Column], needs: Needs) -> Iterator[tuple[str,
             if isinstance(column, Mapping) and hasattr(column.get(needs.ids), "shape"):
                 ids = column[needs.ids]
                 yield f"{name}.{needs.ids}", ids, math.prod(ids.shape)
-        elif name == needs.ids:
+        elif name in (needs.ids, needs.audio):
             # Further axes are the features of a frame, unless the mask has them too.
             mask = getattr(batch.get("attention_mask"), "shape", ())
             has_choices = needs.has_choices or (len(mask) == 3 and tuple(mask) == tuple(shape))
@@ -50,7 +50,12 @@ def _sequences(batch: Mapping[str, Column], needs: Needs) -> Iterator[tuple[str,
         elif (
             name in needs.targets
             or str(name).endswith(f"_{needs.ids}")
-            or (name == "labels" and len(shape) == 2 and _is_padded_apart(column, batch, needs))
+            or (
+                name == "labels"
+                and len(shape) == 2
+                and not needs.audio
+                and _is_padded_apart(column, batch, needs)
+            )
         ):
             yield name, column, math.prod(shape)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastcollate.collation.foreign import joining_advice, needs_of, own_pad_values
-from fastcollate.collation.needs import Needs
+from fastcollate.collation.needs import Answers, Needs
 from fastcollate.collation.parts import depth
 from fastcollate.errors import RowError
 from fastcollate.loader.settings import Settings
@@ -56,16 +56,19 @@ class Sizer:
     def sizes(self, source: Source) -> Sizes | None:
         """`None` if rows are batched by count, or there are none."""
         needs, pack, budget = self.needs, self.settings.pack, self.settings.max_tokens
-        ids = TokenColumn((needs.ids,), needs.has_choices)
+        ids = TokenColumn((needs.audio or needs.ids,), needs.has_choices)
         if len(source) == 0:
             return None
         if pack is not None:
             lengths = source.lengths([ids])[0].longest
+            lengths = lengths + needs.added_tokens if needs.added_tokens else lengths
             _check_fit(lengths, pack, ids, "tokens", f"pack={pack}")
             return Sizes(lengths, lengths)
         if budget is None:
             return None
         first = fields_of(source.take(np.zeros(1, np.int64))[0], needs.fields) or {}
+        if needs.answers is not None:
+            return self._of_answers(source, first, needs.answers, budget)
         if needs.reads_packs and needs.layout == "padded":
             self._refuse_packs(source, first)
         groups = list(_groups(first, needs.ids)) if needs.has_groups else []
@@ -87,6 +90,18 @@ class Sizer:
             widths.append(width)
         of_ids = reduce(np.maximum, widths[: len(main) or None])
         return Sizes(of_ids, reduce(np.maximum, widths[len(main) :], of_ids))
+
+    def _of_answers(
+        self, source: Source, row: Mapping[str, Cell], answers: Answers, budget: int
+    ) -> Sizes:
+        names = [answers.names[0], *(one for one in answers.names[1:] if row.get(one) is not None)]
+        columns = [TokenColumn((name,)) for name in (*names, answers.prompt) if name is not None]
+        lengths = [measured.longest for measured in source.lengths(columns)]
+        longest = reduce(np.maximum, lengths[: len(names)]) + sum(lengths[len(names) :])
+        sizes = answers.lines * self._padded(longest, columns[0])
+        unit = "tokens in both lines" if answers.lines > 1 else "tokens with its prompt"
+        _check_fit(sizes, budget, columns[0], unit, f"max_tokens={budget}")
+        return Sizes(sizes, sizes)
 
     def _alone(self, row: Mapping[str, Cell], others: list[TokenColumn]) -> list[TokenColumn]:
         if self.needs.layout != "padded" or self.needs.has_choices:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from fastcollate import _native
 from fastcollate.errors import RowError
+from fastcollate.known_columns import MEDIA
 from fastcollate.packing.rows import Rows
 from fastcollate.packing.settings import Settings
 
@@ -43,6 +44,19 @@ class Packs:
         self._rows, self._starts, self._lengths, self._offsets = _native.plan_pieces(
             rows.lengths.view(np.uint64), settings.seq_length, settings.strategy
         )
+        self._refuse_cut_media()
+
+    def _refuse_cut_media(self) -> None:
+        """Each piece of a row would get all of its images, and only some of their tokens."""
+        for name in sorted(MEDIA.intersection(self._source.table.column_names)):
+            rows = np.unique(self._rows[self._lengths != self._source.lengths[self._rows]])
+            if len(rows := rows[self._source.has_entries(name, rows)]):
+                raise RowError(
+                    f"the row would be cut, and so would the tokens of its images; use "
+                    f'strategy="bfd", and leave out rows longer than {self._settings.seq_length}',
+                    rows[0],
+                    name,
+                )
 
     def __len__(self) -> int:
         return len(self._offsets) - 1

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fastcollate import _native, known_columns
@@ -46,6 +47,7 @@ class Rows:
             raise RowError("found None for the tokens; filter such rows out", nulls[0], self.ids)
         # In a window where a per-token column is all None, it has no list type.
         lists += [name for name, is_per_token in (earlier or {}).items() if is_per_token]
+        lists = [name for name in lists if name not in known_columns.MEDIA]
         self.per_token = [
             name
             for name in table.column_names
@@ -54,6 +56,13 @@ class Rows:
 
     def take_rows(self, name: str, rows: NDArray[np.int64]) -> pa.Array:
         return pa.array(self._columns[name].take_rows(self._in_table(rows)))
+
+    def has_entries(self, name: str, rows: NDArray[np.int64]) -> NDArray[np.bool_]:
+        cells = self.table[name]
+        found = (
+            pc.list_value_length(cells).fill_null(0) if is_list(cells.type) else cells.is_valid()
+        )
+        return np.asarray(found, bool)[self._in_table(rows)]
 
     def take_tokens(
         self,

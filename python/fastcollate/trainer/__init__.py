@@ -24,7 +24,7 @@ def attach(
     pack: int | None = None,
     compact: bool | Way = False,
 ) -> T:
-    """Makes a `Trainer`, or trl's SFT, DPO or reward trainer, collate with fastcollate.
+    """Makes a `Trainer`, or trl's SFT, DPO, KTO or reward trainer, collate with fastcollate.
 
     A stock collator is replaced by ours with the same settings. It reads Arrow in place and gets
     the columns that it needs. Its masks are new in each epoch, the same in each evaluation, and

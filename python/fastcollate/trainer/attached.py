@@ -7,10 +7,12 @@ model and its workers would then outlive `del trainer`, until the next garbage c
 from __future__ import annotations
 
 from collections import deque
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from fastcollate.collation.foreign import needs_of
 from fastcollate.compaction.ways import Choice
 from fastcollate.leaks.remedies import Remedy
 from fastcollate.protocols import CollateFn
@@ -18,6 +20,7 @@ from fastcollate.trainer import loaders, weights
 from fastcollate.trainer.budget import Budget, read_in_place
 from fastcollate.trainer.checkpoints import CheckpointCallback
 from fastcollate.trainer.compacting import Compacting, Compaction
+from fastcollate.trainer.gathering import gathering_unevenly
 from fastcollate.trainer.replacement import check_labels
 from fastcollate.trainer.versions import stock_class
 
@@ -77,8 +80,10 @@ class Attached(Trainer):  # type: ignore[misc]
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         own = self._fastcollate
         own.weight = own.waiting.popleft() if own.waiting else None
+        is_uneven = own.budget and self.args.world_size > 1 and needs_of(self.data_collator).answers
         try:
-            return super().training_step(*args, **kwargs)
+            with gathering_unevenly(self.accelerator) if is_uneven else nullcontext():
+                return super().training_step(*args, **kwargs)
         finally:
             own.weight = None
 

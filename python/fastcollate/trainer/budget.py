@@ -6,12 +6,11 @@ import copy
 import sys
 from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastcollate import trl
 from fastcollate.arrow import zero_copy
 from fastcollate.collation.foreign import needs_of
 from fastcollate.collation.needs import Needs
@@ -20,7 +19,7 @@ from fastcollate.loader.loader import Loader
 from fastcollate.options import bounded
 from fastcollate.protocols import CollateFn, Columns, Row
 from fastcollate.sources.arrow import is_dataset
-from fastcollate.sources.kinds import source_of
+from fastcollate.sources.kinds import Data, is_stream, source_of
 from fastcollate.sources.source import TokenColumn
 from fastcollate.trainer import layouts
 from fastcollate.trainer.versions import stock_class
@@ -56,31 +55,48 @@ class Budget:
     def plan(
         self, trainer: Trainer, collator: CollateFn, rank: int | None = None
     ) -> tuple[Dataset, Loader]:
-        """The rows, with the columns that the trainer keeps, and a rank's batches of them."""
+        """The rows, with the columns that the trainer keeps, and a rank's batches of them.
+
+        Of a stream, these are its first rows, as if for one rank.
+        """
         if obstacle := _obstacle(trainer, collator, self.pack is not None):
             name = "max_tokens" if self.pack is None else "pack"
             raise ValueError(f"{name} can't be used with {obstacle}, or leave {name} out")
+        from fastcollate.trainer.streams import Previewed
+
         args, data = trainer.args, trainer.train_dataset
-        if is_dataset(data):
+        ranks = {
+            "rank": args.process_index if rank is None else rank,
+            "world_size": args.world_size,
+        }
+        if is_stream(data):
+            data, ranks = Previewed.of(trainer).first, {"rank": 0, "world_size": 1}
+        elif is_dataset(data):
             data = read_in_place(trainer._remove_unused_columns(data, description="Training"))
-        loader = Loader(
-            data,
-            # The sampler announces each epoch, which would undo a restored state.
-            copy.copy(collator),
-            max_tokens=self.max_tokens,
-            pack=self.pack,
-            shuffle=True,
-            seed=seed_of(args),
-            rank=args.process_index if rank is None else rank,
-            world_size=args.world_size,
-            drop_last=args.dataloader_drop_last,
-        )
+        # A copy, since the sampler announces each epoch, which would undo a restored state.
+        loader = self._loader(args, data, copy.copy(collator), **ranks)
         if len(loader) == 0:
             raise ValueError(
                 f"{len(data)} rows make no step on {args.world_size} ranks; add rows, or set "
                 "dataloader_drop_last=False"
             )
         return data, loader
+
+    def plan_stream(self, trainer: Trainer, collator: CollateFn) -> Loader:
+        """Its batches are lists of rows. All ranks read the stream, unless it is split by node."""
+        from fastcollate.trainer.streams import Planning, Previewed
+
+        args, data = trainer.args, Previewed.of(trainer)
+        ranks = {"rank": args.process_index, "world_size": args.world_size}
+        return self._loader(
+            args, data, Planning(collator), **ranks, sharded=bool(data._distributed)
+        )
+
+    def _loader(
+        self, args: TrainingArguments, data: Data, collator: CollateFn, **options: Any
+    ) -> Loader:
+        options |= {"shuffle": True, "seed": seed_of(args), "drop_last": args.dataloader_drop_last}
+        return Loader(data, collator, max_tokens=self.max_tokens, pack=self.pack, **options)
 
     def trial_batches(
         self, trainer: Trainer, collator: CollateFn, window: int | None
@@ -101,22 +117,23 @@ class Budget:
 
 def _obstacle(trainer: Trainer, collator: CollateFn, packs: bool) -> str | None:
     """What is in the way, and what to do about it."""
-    from torch.utils.data import IterableDataset
     from transformers import Trainer
 
     args, data = trainer.args, trainer.train_dataset
     if data is None:
         return "a trainer that has no train_dataset; give it one"
-    if isinstance(data, IterableDataset) or not hasattr(data, "__len__"):
-        return "a stream, whose ranks could run out at different steps; use a Dataset"
-    if isinstance(collator, trl.DataCollatorForPreference | trl.DataCollatorForReward):
-        return "preference pairs, whose rows have no one length; set the batch size"
     kind = stock_class(trainer)
-    for method in ("get_train_dataloader", "_get_dataloader", "_get_train_sampler"):
+    # KTO asks for its rows in order, but each of them brings the other row's answer that it needs.
+    is_kto = kind._get_train_sampler.__module__ == "trl.trainer.kto_trainer"
+    for method in ("get_train_dataloader", "_get_dataloader", "_get_train_sampler")[: 3 - is_kto]:
         if getattr(kind, method) is not getattr(Trainer, method):
             return f"{kind.__name__}.{method}, which it would bypass; remove that"
-    if getattr(args, "train_sampling_strategy", None) == "sequential":
+    if getattr(args, "train_sampling_strategy", None) == "sequential" and not is_kto:
         return "train_sampling_strategy='sequential', since it reorders rows; unset that"
+    if is_stream(data) and args.dataloader_num_workers:
+        return (
+            "workers on a stream, which it must read in one process; set dataloader_num_workers=0"
+        )
     if args.auto_find_batch_size:
         return "auto_find_batch_size, which could not shrink the batches; unset that"
     for option in ("split_batches", "dispatch_batches"):

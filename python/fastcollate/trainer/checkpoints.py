@@ -24,7 +24,7 @@ class TrainingLoader(NamedTuple):
     collate: Training
     # What decides the batches, or `None` if the trainer's own sampler does.
     batching: dict[str, Any] | None
-    # The rows of an average batch, likewise.
+    # The rows of an average batch, likewise. A pair of answers counts as two.
     mean_rows: float | None
 
 

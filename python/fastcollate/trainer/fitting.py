@@ -115,7 +115,7 @@ def _samples(
     trainer: Trainer, collator: CollateFn, batches: Sequence[list[Row]], remedy: Remedy
 ) -> list[Sample]:
     # A copy, since a subclass may count its batches.
-    collator = copy.copy(layouts.with_options(collator, remedy.layout))
+    collator = copy.copy(sample.keeping_order(layouts.with_options(collator, remedy.layout)))
     with keeping(trainer, collator) as hidden:
         collate = Collating(collator, hidden, remedy)
         collate = trainer._get_collator_with_removed_columns(collate)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -17,11 +17,13 @@ from fastcollate.collation.foreign import needs_of
 from fastcollate.leaks.remedies import Remedy
 from fastcollate.protocols import CollateFn, Columns
 from fastcollate.sources.arrow import is_dataset
+from fastcollate.sources.kinds import is_stream
 from fastcollate.trainer import layouts
 from fastcollate.trainer.budget import Budget, ranks_share_batches, seed_of
 from fastcollate.trainer.checkpoints import TrainingLoader
 from fastcollate.trainer.collating import Collating, Training
 from fastcollate.trainer.columns import keeping
+from fastcollate.trainer.streams import PlannedStream
 
 
 @contextmanager
@@ -66,9 +68,23 @@ def for_training(
                 return TrainingLoader(stock(), collate, None, None)
         collate._check_batch = partial(budget.check, needs_of(collator))
         data, plan = budget.plan(trainer, collator)
-        loader = _prepared(trainer, data, plan.batch_sampler, collate)
-    mean_rows = len(data) / (len(plan) * args.world_size)
-    return TrainingLoader(loader, collate, _described(plan.state_dict(), args), mean_rows)
+        if is_stream(trainer.train_dataset):
+            mean_rows = _mean_over_ranks(trainer, len(data) / len(plan))
+            plan = budget.plan_stream(trainer, collator)
+            loader = _prepared(trainer, PlannedStream(plan), collate, batch_size=None)
+        else:
+            mean_rows = len(data) / (len(plan) * args.world_size)
+            loader = _prepared(trainer, data, collate, batch_sampler=plan.batch_sampler)
+    answers = needs_of(collator).answers
+    mean_lines = mean_rows * (answers.lines if answers else 1)
+    return TrainingLoader(loader, collate, _described(plan.state_dict(), args), mean_lines)
+
+
+def _mean_over_ranks(trainer: Trainer, own: float) -> float:
+    """Ranks with a stream each have other first rows."""
+    if getattr(trainer.train_dataset, "_distributed", None) is None:
+        return own
+    return float(trainer.accelerator.reduce(torch.tensor(own, device=trainer.args.device), "mean"))
 
 
 @contextmanager
@@ -81,7 +97,7 @@ def _using(trainer: Trainer, collate: Collating) -> Iterator[None]:
 
 
 def _prepared(
-    trainer: Trainer, data: Dataset, sampler: Iterable[list[int]], collate: CollateFn
+    trainer: Trainer, data: Dataset, collate: CollateFn, **batching: object
 ) -> DataLoader:
     args = trainer.args
     if not is_dataset(data):
@@ -91,7 +107,7 @@ def _prepared(
     generator = torch.Generator().manual_seed(args.seed)
     loader = DataLoader(
         data,
-        batch_sampler=sampler,
+        **batching,
         collate_fn=collate,
         num_workers=workers,
         pin_memory=args.dataloader_pin_memory,
@@ -108,6 +124,7 @@ def _prepared(
         num_processes=1,
         process_index=0,
         put_on_device=True,
+        dispatch_batches=False,
         non_blocking=trainer.accelerator.non_blocking,
     )
 

@@ -42,6 +42,10 @@ _REPLACEMENTS: dict[tuple[str, str], Callable[..., Collator]] = {
     (_SFT, "DataCollatorForLanguageModeling"): trl.DataCollatorForLanguageModeling,
     ("trl.trainer.dpo_trainer", "DataCollatorForPreference"): trl.DataCollatorForPreference,
     ("trl.trainer.reward_trainer", "DataCollatorForPreference"): trl.DataCollatorForReward,
+    (
+        "trl.trainer.kto_trainer",
+        "DataCollatorForUnpairedPreference",
+    ): trl.DataCollatorForUnpairedPreference,
     **{(_STOCK, ours.__name__): ours for ours in _NAMESAKES},
 }
 # Attributes of transformers' collators that say nothing about a torch batch.

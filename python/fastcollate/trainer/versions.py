@@ -21,6 +21,11 @@ def stock_class(trainer: Trainer) -> type[Trainer]:
 def check_trainer(trainer: Trainer, caller: str) -> None:
     if not hasattr(trainer, "data_collator") or not hasattr(trainer, "callback_handler"):
         raise ValueError(f"{caller} takes a built trainer, not a {type(trainer).__name__}")
+    if any(kind.__module__.startswith("sentence_transformers.") for kind in type(trainer).__mro__):
+        raise ValueError(
+            f"sentence-transformers' trainers are unsupported by {caller}: they tokenize while "
+            "they collate, and their losses need the columns that their own collator makes"
+        )
     # Earlier trainers lack methods that we call, and scale losses in another way.
     if transformers_version() < (4, 53):
         version = sys.modules["transformers"].__version__

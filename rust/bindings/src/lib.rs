@@ -33,8 +33,8 @@ mod _native {
             known::known_columns,
             place::{place, place_without_ids},
             placed::{Notes, Placed},
-            plain::{cast, columns, pad},
-            preference::place_pairs,
+            plain::{cast, columns, pad, some_columns},
+            preference::{place_pairs, place_unpaired},
             stack::stack,
         },
         compact::{CompactPlan, Part, plan_parts},
@@ -42,11 +42,13 @@ mod _native {
         input::arrow::ArrowNumbers,
         objectives::{
             causal::{causal_labels, hide_first_labels, hide_labels},
+            infilling::infill,
             permutation::permute,
             replies::{Marker, Spelling, reply_labels},
             spans::{corrupt_spans, corrupted_length},
             tokens::mask_tokens,
             trim::trim,
+            vision::{add_mrope, count_tokens},
         },
         pack::{ArrowColumn, pack_positions, plan_packs, plan_pieces, reserve_space},
         transfer::{shrink, unshrink},
@@ -65,6 +67,7 @@ mod _native {
         module.py().import("numpy")?;
         crate::first_use::prepare(module.py())?;
         module.add("READS_INTEGERS_DIRECTLY", crate::input::pylong::verify_layout(module.py())?)?;
+        module.add("MEDIA_COLUMNS", fastcollate_core::media::NAMES)?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }
 }

@@ -3,6 +3,7 @@
 pub const IDS: &str = "input_ids";
 pub const ATTENTION: &str = "attention_mask";
 pub const TOKEN_TYPES: &str = "token_type_ids";
+pub const MEDIA_TYPES: &str = "mm_token_type_ids";
 pub const LABELS: &str = "labels";
 pub const POSITIONS: &str = "position_ids";
 pub const SEQ_LENGTHS: &str = "seq_lengths";
@@ -47,7 +48,7 @@ const fn known(name: &'static str, role: Role, pad: i64) -> Known {
     Known { name, role, pad: Pad::Value(pad) }
 }
 
-pub const TABLE: [Known; 16] = [
+pub const TABLE: [Known; 17] = [
     known(ATTENTION, Role::Tokenizer, 0),
     Known { name: TOKEN_TYPES, role: Role::Tokenizer, pad: Pad::TokenType },
     known("special_tokens_mask", Role::Tokenizer, 1),
@@ -57,6 +58,7 @@ pub const TABLE: [Known; 16] = [
     known("assistant_masks", Role::LossMask, 0),
     known("completion_mask", Role::LossMask, 0),
     known(POSITIONS, Role::PerToken, 0),
+    known(MEDIA_TYPES, Role::PerToken, 0),
     known("offset_mapping", Role::PerToken, 0),
     known("word_ids", Role::PerToken, -1),
     Known { name: "decoder_input_ids", role: Role::Decoder, pad: Pad::Token },

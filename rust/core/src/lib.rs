@@ -13,6 +13,8 @@ pub mod documents;
 pub mod element;
 pub mod error;
 pub mod mask;
+pub mod media;
+pub mod mrope;
 pub mod own_padding;
 pub mod pack;
 pub mod placement;

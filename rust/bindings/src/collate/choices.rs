@@ -5,6 +5,7 @@ use fastcollate_core::typing::Typing;
 use pyo3::prelude::*;
 
 use super::job::{Entry, Job};
+use super::media;
 use super::options::{PadOptions, Task};
 use super::placed::Placed;
 use crate::error::{Failure, Result};
@@ -40,7 +41,7 @@ pub fn place_choices<'py>(
 
     let (mut entries, mut whole) = (Vec::new(), Vec::new());
     for (at, column) in table.columns.iter().enumerate() {
-        if at == ids_at {
+        if at == ids_at || options.concatenates(&column.name) {
             entries.push(Entry { key: column.key.clone(), content: None });
             continue;
         }
@@ -78,6 +79,7 @@ pub fn place_choices<'py>(
     for (key, dense) in whole {
         placed.columns.bind(rows.py()).set_item(key, dense.finish(rows.py(), job.dtypes)?)?;
     }
+    media::concatenate(&table, &job, &mut placed)?;
     Ok(placed)
 }
 

@@ -34,7 +34,14 @@ pub fn place<'py>(table: &Table<'py>, job: &Job<'_, 'py>) -> Result<Option<Place
         options.pad_values.is_none() && options.loss_mask.is_none() && options.unpadding.is_none();
     let is_masked = options.joining.is_some_and(|joining| joining.has_block_mask);
     let written = match job.dtypes.int {
-        _ if !is_plain || is_masked || options.has_features || table.is_bare => None,
+        _ if !is_plain
+            || is_masked
+            || job.concatenates
+            || options.has_features
+            || table.is_bare =>
+        {
+            None
+        }
         // Only TensorFlow has two types of integer.
         int if int != job.dtypes.long
             && (job.task.is_long

@@ -1,6 +1,8 @@
 //! One call's settings, and which columns it reads.
 
-use fastcollate_core::columns::{ATTENTION, LABELS, POSITIONS, SEQ_LENGTHS};
+use fastcollate_core::columns::{
+    ATTENTION, LABELS, MEDIA_TYPES, POSITIONS, SEQ_LENGTHS, TOKEN_TYPES,
+};
 use fastcollate_core::placement::Placement;
 use fastcollate_core::typing::Dtypes;
 use pyo3::prelude::*;
@@ -30,6 +32,8 @@ pub struct Job<'a, 'py> {
     /// The name of the labels that the task is about.
     pub labels: &'static str,
     pub is_bare: bool,
+    /// Whether the batch has a column to concatenate.
+    pub concatenates: bool,
     /// How many of the rows being placed make one row of the batch, for multiple choice.
     pub choices: Option<usize>,
 }
@@ -49,7 +53,9 @@ impl<'a, 'py> Job<'a, 'py> {
         if is_tagged && table.get(labels).is_some() || options.joining.is_some() && task.is_long {
             dtypes.int = dtypes.long;
         }
-        Self { options, task, framework, dtypes, labels, is_bare: table.is_bare, choices: None }
+        let concatenates = table.columns.iter().any(|column| options.concatenates(&column.name));
+        let is_bare = table.is_bare;
+        Self { options, task, framework, dtypes, labels, is_bare, concatenates, choices: None }
     }
 
     pub fn py(&self) -> Python<'py> {
@@ -60,7 +66,14 @@ impl<'a, 'py> Job<'a, 'py> {
     pub fn keeps(&self, column: &Column<'py>) -> bool {
         matches!(&*column.name, ATTENTION | SEQ_LENGTHS | POSITIONS)
             || self.task.keeps(&column.name)
+            || self.concatenates && self.goes_with_media(column)
             || self.task.keeps_strings && column.is_text()
+    }
+
+    /// A model finds its images by the token types.
+    fn goes_with_media(&self, column: &Column<'py>) -> bool {
+        let are_types = matches!(&*column.name, TOKEN_TYPES | MEDIA_TYPES) && !column.is_blank();
+        self.options.concatenates(&column.name) || self.options.has_media && are_types
     }
 
     /// Whether rows that have no attention mask get one. Bare rows get none under an objective,
@@ -99,6 +112,7 @@ impl<'a, 'py> Job<'a, 'py> {
                     None
                 }
                 _ if !self.keeps(column) => continue,
+                _ if self.concatenates && self.options.concatenates(&column.name) => None,
                 _ if is_mark
                     && column.is_blank()
                     && (joins || self.reads_packs() && column.name != ATTENTION) =>

@@ -1,7 +1,7 @@
 //! Turns rows into columns: an [`arrangement`] says where each row goes, [`rules`] what becomes of
 //! each column, and the result is a [`placed`] batch.
 
-mod arrangement;
+pub mod arrangement;
 pub mod attention;
 pub mod boundaries;
 pub mod choices;
@@ -10,6 +10,7 @@ mod fast_path;
 mod job;
 pub mod known;
 mod labels;
+mod media;
 pub mod options;
 mod own_padding;
 mod per_document;

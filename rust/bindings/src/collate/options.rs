@@ -3,6 +3,7 @@
 use fastcollate_core::columns::{IGNORE, LABELS, Pad, Role, role};
 use fastcollate_core::documents::Cut;
 use fastcollate_core::element::Scalar;
+use fastcollate_core::media;
 use fastcollate_core::own_padding::PadToken;
 use fastcollate_core::placement::Side;
 use fastcollate_core::width::{Padding, Width};
@@ -132,11 +133,18 @@ pub struct PadOptions<'py> {
     pub has_token_labels: bool,
     pub has_features: bool,
     pub prefix: Bound<'py, PyString>,
+    pub has_media: bool,
+    pub concatenated: Option<Vec<PyBackedStr>>,
 }
 
 impl<'py> PadOptions<'py> {
     pub fn naming(&self) -> Naming<'_, 'py> {
         Naming { fields: self.fields.as_deref(), bare: Some(&self.ids) }
+    }
+
+    pub fn concatenates(&self, name: &str) -> bool {
+        self.has_media && media::NAMES.contains(&name)
+            || self.concatenated.iter().flatten().any(|chosen| &**chosen == name)
     }
 
     /// A known column's pad value. It is `None` if that is a pad token which does not exist.
@@ -227,6 +235,8 @@ impl<'py> FromPyObject<'_, 'py> for PadOptions<'py> {
             has_token_labels: field(13)?.extract()?,
             has_features: field(14)?.extract()?,
             prefix: field(15)?.extract()?,
+            has_media: field(16)?.extract()?,
+            concatenated: field(17)?.extract()?,
         })
     }
 }

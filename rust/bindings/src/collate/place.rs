@@ -13,7 +13,7 @@ use super::own_padding::Written;
 use super::placed::Placed;
 use super::rules::{Planned, Rules};
 use super::tokens::Tokens;
-use super::{attention, dropped, fast_path};
+use super::{attention, dropped, fast_path, media};
 use crate::error::Result;
 use crate::framework::Framework;
 use crate::input::cells::Cells;
@@ -27,12 +27,15 @@ pub fn place<'py>(
     framework: Framework,
     task: Task,
 ) -> Result<Placed> {
-    let table = Table::read(rows, options.naming())?;
+    let mut table = Table::read(rows, options.naming())?;
     let job = Job::new(&table, &options, &task, framework);
     if let Some(placed) = fast_path::place(&table, &job)? {
         return Ok(placed);
     }
     let at = table.require(options.ids.to_str()?)?;
+    if options.has_media && job.concatenates {
+        media::complete_types(&mut table, at)?;
+    }
     let mut ids = table.columns[at].numbers()?;
     let (entries, before) = job.entries(&table, Some(at))?;
     let tokens = job.tokens(&mut ids)?;
@@ -43,6 +46,7 @@ pub fn place<'py>(
     let lost = lost.map(|column| column.name.clone()).collect();
     let mut placed = job.run(entries, Some((before, ids)), tokens)?;
     placed.notes.dropped = lost;
+    media::concatenate(&table, &job, &mut placed)?;
     Ok(placed)
 }
 
@@ -61,7 +65,9 @@ pub fn place_without_ids<'py>(
         None => Tokens::of_lengths(None, try_zeros(table.rows)?)?,
     };
     let job = Job::new(&table, &options, &task, framework);
-    job.run(job.entries(&table, None)?.0, None, tokens)
+    let mut placed = job.run(job.entries(&table, None)?.0, None, tokens)?;
+    media::concatenate(&table, &job, &mut placed)?;
+    Ok(placed)
 }
 
 /// Takes a column of numbers out of its entry, and says which entry that is.

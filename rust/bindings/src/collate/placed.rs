@@ -38,6 +38,8 @@ pub struct Placed {
     pub took_fast_path: bool,
     #[pyo3(get)]
     pub ragged: Vec<String>,
+    #[pyo3(get)]
+    pub entries: Vec<(String, Vec<usize>)>,
 }
 
 impl Placed {
@@ -60,13 +62,15 @@ impl Placed {
             shares_lines: false,
             took_fast_path: false,
             ragged: Vec::new(),
+            entries: Vec::new(),
         }
     }
 
     /// The same rows in the same places, with other columns.
     pub fn with_columns(&self, columns: Py<PyDict>) -> Self {
         let (placement, notes) = (self.placement.clone(), self.notes.clone());
-        Self { columns, placement, notes, ragged: self.ragged.clone(), ..*self }
+        let (ragged, entries) = (self.ragged.clone(), self.entries.clone());
+        Self { columns, placement, notes, ragged, entries, ..*self }
     }
 
     #[getter]

@@ -94,3 +94,20 @@ pub fn columns<'py>(
     }
     Ok(columns)
 }
+
+/// The names of the columns in which any row has a value, and the cells of those of them in `only`.
+#[pyfunction]
+#[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts arguments by value")]
+pub fn some_columns<'py>(
+    rows: &Bound<'py, PyAny>,
+    ids: &Bound<'py, PyString>,
+    only: Vec<String>,
+) -> Result<(Vec<String>, Bound<'py, PyDict>)> {
+    let table = Table::read(rows, Naming { fields: None, bare: Some(ids) })?;
+    let (given, columns) =
+        (table.columns.iter().filter(|one| !one.is_blank()), PyDict::new(rows.py()));
+    for column in given.clone().filter(|column| only.contains(&column.name)) {
+        columns.set_item(&column.key, column.to_list()?)?;
+    }
+    Ok((given.map(|column| column.name.clone()).collect(), columns))
+}

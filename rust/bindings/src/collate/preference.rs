@@ -1,4 +1,5 @@
 //! The batches of trl's preference training: every chosen answer, then every rejected one.
+//! KTO's have one answer for each row.
 
 use fastcollate_core::columns::{ATTENTION, IDS};
 use fastcollate_core::element::{DType, Element, Scalar};
@@ -19,14 +20,14 @@ use crate::error::Result;
 use crate::framework::Framework;
 use crate::input::cells::Cells;
 use crate::input::copy::{Fault, Leniency};
-use crate::input::table::{Naming, Table};
+use crate::input::table::{Column, Naming, Table};
 use crate::input::value::scalar;
 use crate::output::{Dense, Output};
 
 /// A line is one document of two pieces: a row's prompt, which may be empty, and one of its answers.
 struct Pairs<'py> {
     prompts: Option<Cells<'py>>,
-    answers: [Cells<'py>; 2],
+    answers: Vec<Cells<'py>>,
 }
 
 fn is_answer(piece: usize) -> bool {
@@ -34,6 +35,12 @@ fn is_answer(piece: usize) -> bool {
 }
 
 impl<'py> Pairs<'py> {
+    fn read(table: &Table<'py>, has_prompts: bool, answers: &[&str]) -> Result<Self> {
+        let read = |name: &str| sequences(table, name).map(|(cells, _)| cells);
+        let prompts = has_prompts.then(|| read("prompt_ids")).transpose()?;
+        Ok(Self { prompts, answers: answers.iter().copied().map(read).collect::<Result<_>>()? })
+    }
+
     fn rows(&self) -> usize {
         self.answers[0].shapes.len()
     }
@@ -69,9 +76,10 @@ impl<'py> Pairs<'py> {
     }
 }
 
+/// The pad id, the multiple to round the width up to, and the length to cut to and from which side.
+type Padded<'a, 'py> = (Option<&'a Bound<'py, PyAny>>, usize, Option<(usize, bool)>);
+
 /// With prompts the batch is DPO's, and without them a reward model's.
-///
-/// `cut` is the length to truncate to, and whether from the left.
 #[pyfunction]
 pub fn place_pairs<'py>(
     rows: &Bound<'py, PyAny>,
@@ -81,28 +89,79 @@ pub fn place_pairs<'py>(
     has_prompts: bool,
     cut: Option<(usize, bool)>,
 ) -> Result<Placed> {
-    let py = rows.py();
     let table = Table::read(rows, Naming { fields: None, bare: None })?;
-    let read = |name| sequences(&table, name).map(|(cells, _)| cells);
-    let prompts = has_prompts.then(|| read("prompt_ids")).transpose()?;
-    let pairs = Pairs { prompts, answers: [read("chosen_ids")?, read("rejected_ids")?] };
-    let mut pieces = try_vec(4 * table.rows)?;
-    pieces.extend((0..4 * table.rows).map(|nth| Piece {
+    let mut placed = Placed::new(PyDict::new(rows.py()).unbind());
+    let pairs = Pairs::read(&table, has_prompts, &["chosen_ids", "rejected_ids"])?;
+    add_lines(rows.py(), &pairs, "", (pad_id, multiple_of, cut), framework, &mut placed)?;
+    let scores: &[_] = if has_prompts {
+        &[("ref_chosen_logps", Typing::Keep), ("ref_rejected_logps", Typing::Keep)]
+    } else {
+        &[("margin", Typing::Exactly(DType::F32))]
+    };
+    add_scores(&table, scores, framework, placed.columns.bind(rows.py()))?;
+    Ok(placed)
+}
+
+/// KTO's batch. Its `KL_` columns have each prompt with another row's answer.
+#[pyfunction]
+pub fn place_unpaired<'py>(
+    rows: &Bound<'py, PyAny>,
+    framework: Framework,
+    pad_id: Option<&Bound<'py, PyAny>>,
+    multiple_of: usize,
+    cut: Option<(usize, bool)>,
+) -> Result<Placed> {
+    let table = Table::read(rows, Naming { fields: None, bare: None })?;
+    let mut placed = Placed::new(PyDict::new(rows.py()).unbind());
+    for (prefix, answer) in [("", "completion_ids"), ("KL_", "KL_completion_ids")] {
+        if prefix.is_empty() || table.get(answer).is_some_and(|column| !column.is_blank()) {
+            let pairs = Pairs::read(&table, true, &[answer])?;
+            add_lines(
+                rows.py(),
+                &pairs,
+                prefix,
+                (pad_id, multiple_of, cut),
+                framework,
+                &mut placed,
+            )?;
+        }
+    }
+    if table.get("label").is_none_or(Column::is_blank) {
+        let problem = "missing; give each row True if its answer is desirable, and else False";
+        return Err(Error::cell(0, "label", problem).into());
+    }
+    let scores = ["ref_logps", "ref_KL_logps", "label"].map(|name| (name, Typing::Keep));
+    add_scores(&table, &scores, framework, placed.columns.bind(rows.py()))?;
+    Ok(placed)
+}
+
+/// Adds the ids and their masks, under names that begin with `prefix`.
+fn add_lines<'py>(
+    py: Python<'py>,
+    pairs: &Pairs<'py>,
+    prefix: &str,
+    (pad_id, multiple_of, cut): Padded<'_, 'py>,
+    framework: Framework,
+    placed: &mut Placed,
+) -> Result<()> {
+    let (rows, lines) = (pairs.rows(), pairs.rows() * pairs.answers.len());
+    let mut pieces = try_vec(2 * lines)?;
+    pieces.extend((0..2 * lines).map(|nth| Piece {
         continues: is_answer(nth),
-        ..Piece::new(nth / 2 % table.rows, 0..pairs.length(nth))
+        ..Piece::new(nth / 2 % rows, 0..pairs.length(nth))
     }));
-    let mut placed = Placed::new(PyDict::new(py).unbind());
     if let Some(cut) = options::cut(cut) {
         cut.apply(&mut pieces);
         let is_lost =
             |line: usize| pieces[2 * line + 1].take.is_empty() && pairs.length(2 * line + 1) > 0;
-        placed.notes.unlabelled_rows =
-            (0..table.rows).filter(|&row| is_lost(row) || is_lost(table.rows + row)).count();
+        let has_lost = |&row: &usize| (row..lines).step_by(rows).any(is_lost);
+        placed.notes.unlabelled_rows +=
+            (0..rows).filter(has_lost).count() * usize::from(prefix.is_empty());
     }
     let width = Width { padding: Padding::Longest, multiple_of };
     let placement = Placement::new(IDS, pieces, Lines::PerDocument, &width, Side::Right)?;
     if placement.width() == 0 {
-        return Err(Error::column("chosen_ids", "every row of the batch is empty").into());
+        return Err(Error::column(&pairs.answers[0].name, "every row of the batch is empty").into());
     }
     let pad = match (placement.short_line(), pad_id) {
         (None, _) => Scalar::Int(0),
@@ -124,25 +183,31 @@ pub fn place_pairs<'py>(
     with_element!(dtypes.long, T => pairs.write::<T>(ids.values(), &placement, pad))?;
     let written = Written { placement: &placement, ids: Some(&ids), attention: None, labels: None };
     written.inspect(pad_id.and_then(|id| id.extract().ok()), &Task::ANY, &mut placed.notes);
-    columns.set_item(intern!(py, IDS), ids.finish(py)?)?;
+    columns.set_item(format!("{prefix}{IDS}"), ids.finish(py)?)?;
     let add_mask = |name, covers_prompt: bool| {
         let mut mask = output(name)?;
         with_element!(dtypes.long, T => paint::<T>(mask.values(), &placement, |nth| covers_prompt || is_answer(nth)));
-        Result::Ok(columns.set_item(name, mask.finish(py)?)?)
+        Result::Ok(columns.set_item(format!("{prefix}{name}"), mask.finish(py)?)?)
     };
     add_mask(ATTENTION, true)?;
-    let scores: &[_] = if has_prompts {
+    if pairs.prompts.is_some() {
         add_mask("completion_mask", false)?;
-        &[("ref_chosen_logps", Typing::Keep), ("ref_rejected_logps", Typing::Keep)]
-    } else {
-        &[("margin", Typing::Exactly(DType::F32))]
-    };
+    }
+    Ok(())
+}
+
+fn add_scores<'py>(
+    table: &Table<'py>,
+    scores: &[(&str, Typing)],
+    framework: Framework,
+    columns: &Bound<'py, PyDict>,
+) -> Result<()> {
     for &(name, typing) in scores {
-        if let Some(mut cells) = optional(&table, name)? {
+        if let Some(mut cells) = optional(table, name)? {
             cells.squeeze_tensors()?;
             let dense = Dense::stacked(cells, typing, "give each row one number")?;
-            columns.set_item(name, dense.finish(py, dtypes)?)?;
+            columns.set_item(name, dense.finish(columns.py(), framework.dtypes())?)?;
         }
     }
-    Ok(placed)
+    Ok(())
 }

@@ -6,6 +6,7 @@ use fastcollate_core::Error;
 use fastcollate_core::columns::{self, IGNORE, Pad, Role};
 use fastcollate_core::element::{DType, Kind, Scalar};
 use fastcollate_core::error::try_collect;
+use fastcollate_core::media;
 use fastcollate_core::placement::{Lines, Piece, Placement, Side};
 use fastcollate_core::treatment::{Expected, Ids, Treatment, treatment};
 use fastcollate_core::typing::{Leaf, Typing};
@@ -223,6 +224,9 @@ impl<'a, 'py> Rules<'a, 'py> {
                 "these rows are packs, whose documents this collator would not keep apart. Use \
                  DataCollatorWithFlattening, or a collator with layout=fastcollate.Packed(). If \
                  you build their mask yourself, {pad}"
+            ),
+            _ if media::NAMES.contains(&name) => format!(
+                "use DataCollatorForVisionLanguage, or name it in concatenate=['{name}', ...]"
             ),
             _ if self.job.task.labels == Labels::Flattened => {
                 "give it a value for each token, or take it out of keep_columns".into()

@@ -1,6 +1,7 @@
 //! One key across the rows of a batch.
 
 use fastcollate_core::Error;
+use fastcollate_core::error::try_collect;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyString};
 
@@ -25,8 +26,8 @@ enum Source<'py> {
     Objects(Vec<Bound<'py, PyAny>>),
     /// Numbers that no Python object holds.
     Values(Vec<Value<'py>>),
-    /// Row 0 lacks the key, and this row is the first to have it.
-    Stray(usize, Bound<'py, PyAny>),
+    /// Row 0 lacks the key. These rows have it, and there is at least one.
+    Stray(Vec<(usize, Bound<'py, PyAny>)>),
 }
 
 pub enum Content<'py> {
@@ -44,8 +45,8 @@ impl<'py> Column<'py> {
         Self::of(key, Source::Values(cells))
     }
 
-    pub fn stray(key: Bound<'py, PyAny>, row: usize, cell: Bound<'py, PyAny>) -> Self {
-        Self::of(key, Source::Stray(row, cell))
+    pub fn stray(key: Bound<'py, PyAny>, cells: Vec<(usize, Bound<'py, PyAny>)>) -> Self {
+        Self::of(key, Source::Stray(cells))
     }
 
     fn of(key: Bound<'py, PyAny>, source: Source<'py>) -> Self {
@@ -68,7 +69,7 @@ impl<'py> Column<'py> {
         let cells = match &self.source {
             Source::Objects(cells) => cells.as_slice(),
             Source::Values(_) => &[],
-            Source::Stray(_, cell) => std::slice::from_ref(cell),
+            Source::Stray(cells) => std::slice::from_ref(&cells[0].1),
         };
         cells.iter().filter(|cell| !cell.is_none())
     }
@@ -84,8 +85,27 @@ impl<'py> Column<'py> {
             Source::Values(cells) => {
                 cells.iter().position(|cell| matches!(cell, Value::None) == is_none)
             }
-            Source::Stray(row, _) => Some(if is_none { 0 } else { *row }),
+            Source::Stray(cells) => Some(if is_none { 0 } else { cells[0].0 }),
         }
+    }
+
+    /// A value for each of the `rows`, which is `None` where a row has none.
+    pub fn values(&self, rows: usize) -> Result<Vec<Value<'py>>> {
+        let mut values = try_collect(std::iter::repeat_n(Value::None, rows))?;
+        let mut read = |(row, cell): (usize, &Bound<'py, PyAny>)| {
+            values[row] = Value::of(cell).map_err(|fault| fault.at(row, &self.name))?;
+            Result::Ok(())
+        };
+        match &self.source {
+            Source::Objects(cells) => cells.iter().enumerate().try_for_each(read)?,
+            Source::Stray(cells) => cells.iter().try_for_each(|(row, cell)| read((*row, cell)))?,
+            Source::Values(cells) => values.clone_from_slice(cells),
+        }
+        Ok(values)
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.find(true).is_none()
     }
 
     pub fn is_blank(&self) -> bool {

@@ -136,7 +136,8 @@ impl<'py> Table<'py> {
         }
         table.columns =
             keys.into_iter().zip(cells).map(|(key, cells)| Column::new(key, cells)).collect();
-        table.columns.extend(strays.into_iter().flat_map(|(_, columns)| columns));
+        let strays = strays.into_iter().flat_map(|(_, columns)| columns);
+        table.columns.extend(strays.map(|(key, cells)| Column::stray(key, cells)));
         Ok(table)
     }
 
@@ -169,20 +170,29 @@ fn backing_dict<'py>(
     row.getattr(intern!(row.py(), "data")).ok()?.cast_into_exact().ok()
 }
 
+/// A key that row 0 lacks, with the rows that have it and their cells.
+type Stray<'py> = (Bound<'py, PyAny>, Vec<(usize, Bound<'py, PyAny>)>);
+
+/// `seen` has each key's place among the strays, or `None` for those of row 0.
 fn note_strays<'py>(
     at: usize,
     row: &Bound<'py, PyDict>,
     keys: &[Bound<'py, PyAny>],
-    (seen, strays): &mut (Bound<'py, PyDict>, Vec<Column<'py>>),
+    (seen, strays): &mut (Bound<'py, PyDict>, Vec<Stray<'py>>),
 ) -> PyResult<()> {
     if seen.is_empty() {
-        keys.iter().try_for_each(|key| seen.set_item(key, true))?;
+        keys.iter().try_for_each(|key| seen.set_item(key, None::<usize>))?;
     }
     for item in row.items() {
         let (key, cell): (Bound<'py, PyAny>, Bound<'py, PyAny>) = item.extract()?;
-        if !cell.is_none() && !seen.contains(&key)? {
-            seen.set_item(&key, true)?;
-            strays.push(Column::stray(key, at, cell));
+        match seen.get_item(&key)?.map(|place| place.extract::<Option<usize>>()).transpose()? {
+            _ if cell.is_none() => {}
+            Some(None) => {}
+            Some(Some(place)) => strays[place].1.push((at, cell)),
+            None => {
+                seen.set_item(&key, strays.len())?;
+                strays.push((key, vec![(at, cell)]));
+            }
         }
     }
     Ok(())

@@ -1,11 +1,13 @@
 //! Runs the objectives on a placed batch, one file each.
 
 pub mod causal;
+pub mod infilling;
 pub mod permutation;
 pub mod replies;
 pub mod spans;
 pub mod tokens;
 pub mod trim;
+pub mod vision;
 
 use std::sync::Arc;
 

@@ -108,7 +108,7 @@ impl<'py> Dense<'py> {
 }
 
 #[cold]
-fn misfit(row: Option<usize>, column: &str, value: Scalar, dtype: DType) -> Error {
+pub fn misfit(row: Option<usize>, column: &str, value: Scalar, dtype: DType) -> Error {
     let is_fraction = value.kind() == Kind::Float && dtype.kind() != Kind::Float;
     let problem = if is_fraction { "is not a whole number that fits" } else { "does not fit" };
     match row {

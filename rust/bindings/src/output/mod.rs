@@ -6,4 +6,4 @@ mod dense;
 
 pub use array::Output;
 pub use buffer::Buffer;
-pub use dense::Dense;
+pub use dense::{Dense, misfit};

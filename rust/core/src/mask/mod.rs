@@ -1,6 +1,7 @@
 //! Training objectives. Each turns the ids of placed documents into a model's inputs and labels.
 
 pub mod causal;
+pub mod infilling;
 pub mod markers;
 pub mod permutation;
 pub mod replies;

@@ -1,0 +1,90 @@
+"""Text with images and videos."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+from fastcollate import _native
+from fastcollate.collation import causal, joining
+from fastcollate.collation.needs import Needs
+from fastcollate.collation.objective import ObjectiveCollator, widen
+from fastcollate.collation.packed import Packed, checked
+from fastcollate.collation.pad_options import Task
+from fastcollate.collation.padder import report
+from fastcollate.collation.vision import IMAGE_BLOCKS, Vision, has_image_blocks
+from fastcollate.protocols import Columns, Framework, PadValues, Rows, Tokenizer
+
+_TASK = Task("per token", has_objective=True, is_long=True)
+
+
+@dataclass
+class DataCollatorForVisionLanguage(ObjectiveCollator):
+    """Pads or packs rows that a processor has made, and concatenates their images and videos.
+
+    >>> from transformers import Qwen2VLConfig
+    >>> config = Qwen2VLConfig(image_token_id=5)
+    >>> image = {"pixel_values": np.ones((8, 1176), "float32"), "image_grid_thw": [[1, 2, 4]]}
+    >>> rows = [{"input_ids": [7, 5, 5, 8], **image}, {"input_ids": [9, 8]}]
+    >>> batch = DataCollatorForVisionLanguage(tokenizer, config=config, return_tensors="np")(rows)
+    >>> batch.labels.tolist(), batch.pixel_values.shape
+    ([[7, -100, -100, 8], [9, 8, -100, -100]], (8, 1176))
+
+    The labels are the rows' own, or else the ids without padding and image tokens.
+
+    Args:
+        processor: The model's processor, or its tokenizer.
+        config: The model's config. Qwen's packs need it, and it makes the count of each row's
+            image tokens exact where the processor doesn't.
+        layout: `Packed(...)` to join the rows.
+        loss_mask: A column that is 0 where the labels are to be -100.
+        concatenate: Further columns of which a row has an entry for each image.
+    """
+
+    processor: Any
+    _: KW_ONLY
+    config: Any = None
+    layout: Packed | None = None
+    pad_to_multiple_of: int | None = None
+    return_tensors: str = "pt"
+    loss_mask: str | None = None
+    pad_to_buckets: Sequence[int] | None = None
+    pad_values: PadValues | None = None
+    columns: Sequence[str] | None = None
+    remove_padding: bool = False
+    concatenate: Sequence[str] = ()
+
+    @property
+    def tokenizer(self) -> Tokenizer:  # type: ignore[override]
+        """The processor's."""
+        tokenizer: Tokenizer = getattr(self.processor, "tokenizer", self.processor)
+        return tokenizer
+
+    def _packed(self) -> Packed | None:
+        return checked(self.layout)
+
+    def _needs(self) -> Needs:
+        needs = replace(super()._needs(), objective="causal")
+        if self.loss_mask is None:
+            return replace(needs, trains_on_prompt="unless labelled")
+        return replace(needs, reads=(self.loss_mask,))
+
+    def _columns(self, rows: Rows, framework: Framework) -> Columns:
+        options = self._pad_options(self.pad_values, self.loss_mask)
+        options = options._replace(ids="input_ids", adds_mask=True, has_media=True)
+        placed = _native.place(rows, options, framework, _TASK)
+        report(placed, self.tokenizer, options, self)
+        columns = placed.columns
+        widen(columns, framework)
+        has_labels = columns.get("labels") is not None
+        causal.label(placed, None, True, self.loss_mask, self)
+        key = id(self.processor), id(self.config)
+        vision = self._cached("vision", key, lambda: Vision.of(self.processor, self.config))
+        vision.check(placed, hides=not has_labels)
+        if (layout := self.layout) is not None:
+            if has_image_blocks(placed):
+                raise ValueError(f"{IMAGE_BLOCKS}; leave out layout= and pack=")
+            joining.add_boundaries(placed, layout, framework)
+            vision.add_positions(placed)
+        return columns
