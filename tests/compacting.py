@@ -200,6 +200,9 @@ def _loop_of_a_rank(rank):
     network, reductions = torch.nn.parallel.DistributedDataParallel(model_of("masked")), []
     network.register_comm_hook(None, reduce)
     batch = long_batch(RAGGED if rank else [20] * 4)
+    if rank == 0:  # Ranks may have different columns.
+        for _ in fc.compact(network, batch | {"token_type_ids": batch["input_ids"] * 0}):
+            pass
     network(**batch).loss.backward()
     plain, parts = gradient_of(network), 0
     reductions.clear()

@@ -295,3 +295,9 @@ def test_two_ranks(tmp_path, subtests):
             assert sharded[1] < sharded[0] / (1 + rank)
             assert sharded[2] == 1
             assert sharded[4] == pytest.approx(sharded[3], abs=1e-5)
+
+
+def test_evaluation_says_nothing_of_a_way_that_it_never_uses(tmp_path, caplog):
+    with caplog.at_level(logging.INFO, "fastcollate"):
+        fc.attach(trainer_of("chat", tmp_path), compact="prefix").evaluate()
+    assert [record for record in caplog.records if record.name == "fastcollate"] == []

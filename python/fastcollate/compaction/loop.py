@@ -50,9 +50,12 @@ def _proof_for(model: Module, batch: Columns, is_ddp: bool) -> Proof:
     weight, has_gradient = next(model.parameters()), torch.is_grad_enabled()
     attention = getattr(getattr(model, "config", None), "_attn_implementation", None)
     is_one_part = is_ddp and has_reentrant_checkpoints(model)
-    key = (weight.device, weight.dtype, attention, model.training, has_gradient, *batch)
-    key += (is_ddp, is_one_part)
     known = _proofs.setdefault(model, {})
+    anatomy = next(iter(known.values())).anatomies[0] if known else Anatomy.of(model)
+    # A user's model may gather from all ranks, so they check together, whatever columns each has.
+    is_shared = anatomy.is_sharded or (is_ddp and not _is_stock(model))
+    key: tuple[Hashable, ...] = (weight.device, weight.dtype, attention, model.training, has_gradient, is_one_part)
+    key += (is_shared,) if is_shared else (is_shared, *batch)
     if key not in known:
         is_parallel = isinstance(model, torch.nn.DataParallel)
         known[key] = Proof(
@@ -60,7 +63,7 @@ def _proof_for(model: Module, batch: Columns, is_ddp: bool) -> Proof:
             Choice(is_one_part=is_one_part),
             dict.fromkeys(WAYS if is_parallel else (), "DataParallel's threads share its hooks"),
             has_gradient=has_gradient,
-            is_shared=is_ddp or models.is_sharded(model),
+            is_shared=is_shared,
         )
     return known[key]
 
@@ -74,7 +77,7 @@ def _compacted(
     ddp: DistributedDataParallel | None,
 ) -> Iterator[tuple[Columns, float]]:
     parts = [(batch, 1.0)]
-    if "split" in choice.ways and _is_a_mean(model, batch):
+    if "split" in choice.ways and not anatomy.is_sharded and _is_a_mean(model, batch):
         with suppress(Unsuited):
             parts = _split(model, anatomy, batch, choice, usage) or parts
         choice = replace(choice, ways=choice.ways - set(LAYOUTS if usage.done else ["split"]))
@@ -90,17 +93,19 @@ def _own_model(model: Module) -> Module:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
+def _is_stock(model: Module) -> bool:
+    model = _own_model(model)
+    is_theirs = type(model).forward.__module__.startswith("transformers.")
+    return is_theirs and "_loss_function" not in vars(model)
+
+
 def _is_a_mean(model: Module, batch: Columns) -> bool:
     """Whether the loss is known to be the mean over the labels, so that parts can stand alone.
 
     A check on a few rows could miss that a user's loss is not, as with a weight for each class.
     """
-    model = _own_model(model)
     return (
-        type(model).forward.__module__.startswith("transformers.models.")
-        or type(model).forward.__module__ == "transformers.modeling_layers"
-    ) and (
-        "_loss_function" not in vars(model)
+        _is_stock(model)
         and not getattr(model.config, "output_router_logits", False)
         and {"input_ids", "attention_mask", "labels"} <= batch.keys() <= _ENCODER | _DECODER
         and all(map(torch.is_tensor, batch.values()))

@@ -130,17 +130,13 @@ class Proof:
 
     def log(self, usage: Usage, during: str) -> None:
         """One line after the first batch, and one more after any later check."""
-        if not self._is_news:
+        if not self._is_news or not self._wanted.ways:
             return
         self._is_news = False
+        why = "it has no waste" if self._open_ways() else "no way can be used"
+        why = "the cost model expects no gain" if self.passed else why
         done = " and ".join(usage.done[way] for way in WAYS if way in usage.done)
-        if not done:
-            why = (
-                "the cost model expects no gain" if self.passed else "nothing has passed the check"
-            )
-            done = (
-                f"leaves this batch as it is: {why if self.refused or self.passed else 'no waste'}"
-            )
+        done = done or f"leaves this batch as it is: {why}"
         line = f"{during}, compact {done}."
         if self.passed:
             measure = "gradient" if self._has_gradient else "output"

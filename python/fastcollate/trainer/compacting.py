@@ -96,8 +96,8 @@ class Compacting(Trainer):  # type: ignore[misc]
         self, model: Module, inputs: Columns, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
         def predict(trainer: Trainer, model: Module, batch: Columns) -> Any:
-            step = super().prediction_step
-            return step(model, batch, prediction_loss_only, *args, **kwargs)
+            step = stock_class(trainer).prediction_step
+            return step(trainer, model, batch, prediction_loss_only, *args, **kwargs)
 
         def run(rows: Columns, choice: Choice, usage: Usage) -> list[Tensor]:
             masks = list(attention_masks(rows))
@@ -158,6 +158,8 @@ def stand_in(trainer: Trainer) -> Trainer:
     double = copy.copy(trainer)
     own = {name: value for name, value in vars(trainer).items() if "dataset" not in name}
     vars(double).update(copied(own, 4), log=lambda *_, **__: None)
+    # The training loop sets it, and some losses read it.
+    vars(double).setdefault("current_gradient_accumulation_steps", 1)
     return double
 
 
