@@ -1,5 +1,6 @@
 """Measures the memory that a call adds, on Linux."""
 
+import ctypes
 import multiprocessing
 import threading
 from concurrent.futures import ProcessPoolExecutor
@@ -21,6 +22,8 @@ def in_new_process(function, *arguments):
 
 def with_peak(call):
     """The call's result, and the most bytes that it added, sampled each millisecond."""
+    # Otherwise the call would reuse, unseen, what malloc has kept of earlier work.
+    ctypes.CDLL(None).malloc_trim(0)
     samples, done = [private_bytes()], threading.Event()
 
     def watch():

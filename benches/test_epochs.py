@@ -44,7 +44,13 @@ def test_epoch_from_a_list(race, size, count, workers):
     assert_first_batches_agree(contenders)
     calls = {name: partial(epoch, loader) for name, loader in contenders.items()}
     targets = {"transformers": 10} if (size, workers) == ("short", 1) else {}
-    race(f"epoch of {count} {size} batches, num_workers={workers}", calls, targets, per=count, rounds=3)
+    race(
+        f"epoch of {count} {size} batches, num_workers={workers}",
+        calls,
+        targets,
+        per=count,
+        rounds=3,
+    )
 
 
 def test_shuffled_epoch_from_a_dataset(race, tmp_path):

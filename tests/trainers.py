@@ -10,7 +10,7 @@ import torch
 import transformers
 from datasets import Dataset
 
-from fastcollate import DataCollatorForLanguageModeling, DataCollatorWithFlattening, attach
+from fastcollate import DataCollatorForLanguageModeling, DataCollatorWithFlattening, attach, mix
 
 SPECIAL = {"pad_token": "<pad>", "eos_token": "<eos>", "mask_token": "<mask>"}
 FIRST_WORD, VOCABULARY = len(SPECIAL), 100
@@ -184,4 +184,32 @@ def runs_of_a_rank(folder, rank):
         build(folder, "BertForMaskedLM", masking(), rows(), ddp_backend="gloo"), max_tokens=40
     )
     results["predicted"] = trainer.predict(rows()).label_ids
+    return results
+
+
+def resumable(folder, kind, **options):
+    """A trainer with a budget that saves every step, and the list of the batches that it takes."""
+    data = rows(90)
+    if kind == "mixture":
+        data = mix([data.select(range(30)), list(data)[30:]], [1, 2])
+    elif kind == "stream":
+        data = data.to_iterable_dataset()
+    options |= {"max_steps": 40} if kind == "stream" else {"num_train_epochs": 2}
+    options |= {"save_strategy": "steps", "save_steps": 1, "save_only_model": True}
+    trainer = attach(build(folder, "BertForMaskedLM", masking(), data, **options), max_tokens=40)
+    return trainer, watch(trainer)
+
+
+RESUMED = ("dataset", "mixture", "stream")
+
+
+def changed_ranks_of_a_rank(folder, rank):
+    """Goes on from the third step of one process."""
+    become_rank(rank)
+    results = {}
+    for kind in RESUMED:
+        options = {"ddp_backend": "gloo", "ddp_find_unused_parameters": False}
+        trainer, batches = resumable(folder / kind, kind, **options)
+        trainer.train(f"{folder}/{kind}-alone/checkpoint-3")
+        results[kind] = [row_numbers([batch]) for batch in batches]
     return results

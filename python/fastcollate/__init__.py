@@ -32,9 +32,11 @@ from fastcollate.frameworks.batch import Batch
 from fastcollate.gathering import gather
 from fastcollate.leaks.check import PackingReport, check_packing
 from fastcollate.loader.loader import Loader
+from fastcollate.loader.mixture import mix
 from fastcollate.packing import PackingPlan, pack_dataset, plan_packing
 from fastcollate.padding import pad, pad_batch
 from fastcollate.protocols import DataCollator
+from fastcollate.sources.token_rows import TokenRows
 from fastcollate.trainer import attach, profile
 
 __all__ = [
@@ -61,6 +63,7 @@ __all__ = [
     "PackingPlan",
     "PackingReport",
     "RowError",
+    "TokenRows",
     "attach",
     "cached",
     "check_packing",
@@ -68,6 +71,7 @@ __all__ = [
     "default_data_collator",
     "fingerprint",
     "gather",
+    "mix",
     "numpy_default_data_collator",
     "pack_dataset",
     "pad",

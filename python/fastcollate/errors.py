@@ -82,6 +82,12 @@ def relocate(error: RowError, *, first_row: int = 0, prefix: str = "") -> None:
     error._write_message()
 
 
+def within_part(error: RowError, part: int) -> None:
+    """For an error about a row of a mixture's part, which it counts from that part's first."""
+    error._problem += f" (in part {part} of the mixture)"
+    error._write_message()
+
+
 def warn(message: str) -> None:
     """Gives a `BatchWarning` at the first frame that is not ours, or that of `datasets`."""
     frame, level = inspect.currentframe(), 1

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 
-def check_version(state: Any, what: str, version: int) -> None:
+def check_version(state: Any, what: str, latest: int) -> None:
     found = state.get("version") if isinstance(state, Mapping) else None
-    if found != version:
+    if found not in range(1, latest + 1):
         raise ValueError(
-            f"expected {what} of version {version}, found version {found!r} in a "
-            f"{type(state).__name__}; a later version needs a later fastcollate"
+            f"expected {what} of version {' or '.join(map(str, range(1, latest + 1)))}, found "
+            f"version {found!r} in a {type(state).__name__}; a later version needs a later "
+            "fastcollate"
         )
 
 

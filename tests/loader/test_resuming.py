@@ -182,7 +182,7 @@ def stopped(rows=ROWS, collator=PADDER, **options):
         ({"max_tokens": 300}, "max_tokens=200"),
         ({"shuffle": False}, "shuffle=True"),
         ({"drop_last": True}, "drop_last=False"),
-        ({"rank": 0, "world_size": 2}, "world_size=1"),
+        ({"balance": True}, "balance=False"),
         ({"rows": ROWS[1:]}, "rows=40"),
         ({"rows": ROWS[::-1]}, "other data"),
         ({"rows": [row | {"input_ids": row["input_ids"][::-1]} for row in ROWS]}, "other data"),
@@ -243,7 +243,7 @@ def test_a_damaged_state_is_refused():
     damaged = [None, [], "state", state | {"step": 2}, state | {"epoch": 1}, state | {"step": 99}]
     for name in state:
         damaged.append({key: value for key, value in state.items() if key != name})
-        damaged += [state | {name: value} for value in (-1, "1", [], {"x": 1})]
+        damaged += [state | {name: value} for value in (-1, "1", [1], {"x": 1})]
     for one in damaged:
         with pytest.raises(ValueError, match="state"):
             loader.load_state_dict(one)
@@ -251,5 +251,5 @@ def test_a_damaged_state_is_refused():
 
 
 def test_a_later_version_is_named():
-    with pytest.raises(ValueError, match="found version 2"):
-        stopped().load_state_dict(saved(stopped()) | {"version": 2})
+    with pytest.raises(ValueError, match="found version 3"):
+        stopped().load_state_dict(saved(stopped()) | {"version": 3})

@@ -258,7 +258,10 @@ def test_a_token_that_changes_the_batch_gets_no_stray_memory_read(case):
         rows += [row_for(name, ids) for ids in cells]
         batch = attempt(name, rows, (ValueError, KeyError) if name == "pad" else ValueError)
         if batch and name not in ("masked", "words", "spans", "permutation"):
-            assert set(np.ravel(batch["input_ids"])) <= {0, 5, 6, 7, 997, 998, 999, 1007}, (name, kind)
+            assert set(np.ravel(batch["input_ids"])) <= {0, 5, 6, 7, 997, 998, 999, 1007}, (
+                name,
+                kind,
+            )
         # `meddle` is in a cycle, and without a GIL the collector runs too seldom for the cap.
         array.resize(0, refcheck=False)
 

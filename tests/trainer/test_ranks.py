@@ -7,7 +7,20 @@ import pytest
 
 from fastcollate import DataCollatorForLanguageModeling, attach
 from processes import on_two_ranks
-from trainers import DESCENT, RUNS, build, masking, rows, runs_of_a_rank, tokenizer, weights
+from trainers import (
+    DESCENT,
+    RESUMED,
+    RUNS,
+    build,
+    changed_ranks_of_a_rank,
+    masking,
+    resumable,
+    row_numbers,
+    rows,
+    runs_of_a_rank,
+    tokenizer,
+    weights,
+)
 
 
 def test_two_ranks(tmp_path, subtests):
@@ -35,3 +48,25 @@ def test_two_ranks(tmp_path, subtests):
     with subtests.test("predictions have each row once, with the masks of a single process"):
         alone = attach(build(tmp_path, "BertForMaskedLM", masking(), rows())).predict(rows())
         assert np.array_equal(ranks[0]["predicted"], alone.label_ids)
+
+
+def test_a_run_goes_from_one_rank_to_two_and_back_within_an_epoch(tmp_path, subtests):
+    seen = {}
+    for kind in RESUMED:
+        trainer, batches = resumable(tmp_path / f"{kind}-alone", kind)
+        trainer.train()
+        seen[kind] = row_numbers(batches[:3])
+    ranks = on_two_ranks(partial(changed_ranks_of_a_rank, tmp_path), tmp_path)
+    for kind in RESUMED:
+        steps = [a + b for a, b in zip(ranks[0][kind], ranks[1][kind], strict=True)]
+        trainer, batches = resumable(
+            tmp_path / "last", kind, gradient_accumulation_steps=2 - (kind == "stream")
+        )
+        trainer.train(f"{tmp_path}/{kind}/checkpoint-7")
+        on_two = seen[kind] + [row for step in steps for row in step]
+        back = seen[kind] + [row for step in steps[:4] for row in step] + row_numbers(batches)
+        with subtests.test(kind=kind):
+            for run in (on_two, back):
+                assert sorted(run[:90]) == list(range(90))
+                assert kind == "stream" or sorted(run[90:]) == list(range(90))
+            assert trainer.state.global_step == trainer.state.max_steps

@@ -102,7 +102,6 @@ def test_a_checkpoint_of_other_batches_is_refused_unless_the_epoch_starts_again(
     for message, budget, options in [
         ("max_tokens=40, but this run has max_tokens=48", 48, {}),
         ("max_tokens=40, but this run has max_tokens=None", None, {}),
-        ("gradient_accumulation_steps=1, but", 40, ACCUMULATED),
         ("other rows", 40, {"data": rows().shuffle(0)}),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -124,7 +123,8 @@ def test_version_1_of_the_state_is_read_and_no_unknown_one(checkpoint):
     store({"version": 1, "batching": batching, "collator": None})
     assert resume(checkpoint, 40, max_steps=2).global_step == 2
     for saved, message in [
-        ({"version": 2}, "found version 2"),
+        ({"version": 3}, "found version 3"),
+        ({"version": 2, "batching": batching, "collator": None}, "damaged"),
         ({"version": 1}, "damaged"),
         (None, "max_tokens=None, but this run has max_tokens=40"),
     ]:

@@ -17,6 +17,8 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
+from fastcollate.progress import Progress
+
 VERSION = 1
 
 # The stream's size in bytes, its CRC-32, and a mark.
@@ -31,8 +33,12 @@ def write(
     header: dict[str, Any],
     schema: pa.Schema,
     parts: Iterable[pa.Table | pa.RecordBatch],
+    rows: int | None,
 ) -> None:
-    """Stores tables or record batches under `path`, all or nothing. The caller holds the lock."""
+    """Stores tables or record batches under `path`, all or nothing. The caller holds the lock.
+
+    `rows` is their number in all, if it is known.
+    """
     for abandoned in path.parent.glob(f"{path.stem}.*.partial"):
         abandoned.unlink(missing_ok=True)
     partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
@@ -40,9 +46,13 @@ def write(
     metadata = {**(schema.metadata or {}), _HEADER: json.dumps(header)}
     try:
         with partial.open("x+b") as file:
-            with pa.ipc.new_stream(file, schema.with_metadata(metadata)) as writer:
+            with (
+                pa.ipc.new_stream(file, schema.with_metadata(metadata)) as writer,
+                Progress("Writing the cache", rows) as progress,
+            ):
                 for part in parts:
                     writer.write(part)
+                    progress.advance(len(part))
             size = file.tell()
             checksum = _checksum(file, size)
             file.seek(size)
@@ -71,8 +81,10 @@ def is_whole(path: Path) -> bool:
 def _checksum(file: BinaryIO, size: int) -> int:
     file.seek(0)
     checksum = 0
-    for start in range(0, size, _BLOCK):
-        checksum = zlib.crc32(file.read(min(_BLOCK, size - start)), checksum)
+    with Progress("Checking the cache", size, "B") as progress:
+        for start in range(0, size, _BLOCK):
+            checksum = zlib.crc32(block := file.read(min(_BLOCK, size - start)), checksum)
+            progress.advance(len(block))
     return checksum
 
 

@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from itertools import chain
+from operator import length_hint
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,12 +33,13 @@ def store(path: Path, result: Any) -> None:
     if is_dataset(result):
         header = {"kind": "dataset", "format": _format_of(result)}
         tables = result.with_format("arrow").iter(WINDOW_ROWS)
-        files.write(path, header, result.data.schema, chain.from_iterable(map(_joined, tables)))
+        parts = chain.from_iterable(map(_joined, tables))
+        files.write(path, header, result.data.schema, parts, len(result))
     elif isinstance(result, CachedRows):
         store(path, iter(result))
     elif hasattr(result, "__arrow_c_stream__"):
         reader = pa.RecordBatchReader.from_stream(result)
-        files.write(path, {"kind": "table"}, reader.schema, reader)
+        files.write(path, {"kind": "table"}, reader.schema, reader, length_hint(result) or None)
     elif isinstance(result, str | bytes) or not (
         isinstance(result, Iterable) or hasattr(result, "__getitem__")
     ):
@@ -52,8 +54,8 @@ def store(path: Path, result: Any) -> None:
         )
         # Beside the cache, since the system's temporary folder may be small, or in memory.
         with tempfile.TemporaryFile(dir=path.parent) as scratch:
-            form, schema, parts = tabulate(rows, scratch)
-            files.write(path, {"kind": "rows", "form": form}, schema, parts)
+            form, schema, tables, count = tabulate(rows, scratch)
+            files.write(path, {"kind": "rows", "form": form}, schema, tables, count)
 
 
 def _joined(table: pa.Table) -> Iterator[pa.Table]:

@@ -84,7 +84,7 @@ class CachedRows(Sequence[AnyRow]):
         """Whether our collators make the same batch of the table's rows as of these."""
         return self._form[0] == "record" and all(map(decoding.is_native, self._form[1].values()))
 
-    def _as_source(self) -> Source:
+    def _as_source(self, _fields: object) -> Source:
         return TableSource(_NativeSource(self)) if self.is_native else _DecodedSource(self)
 
     def _decode(self, table: pa.Table) -> list[AnyRow]:

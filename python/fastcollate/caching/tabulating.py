@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from operator import length_hint
 from typing import IO, NamedTuple
 
 import pyarrow as pa
 
 from fastcollate.caching import decoding, encoding
 from fastcollate.errors import RowError
+from fastcollate.progress import Progress
 from fastcollate.protocols import Cell, Row
 from fastcollate.sources.fields import DEEPEST, fields_of, snapshot
 from fastcollate.sources.windows import in_windows
@@ -22,15 +24,18 @@ _VALUE_BYTES = 32
 
 def tabulate(
     result: Iterable[Row], scratch: IO[bytes]
-) -> tuple[encoding.Form, pa.Schema, Iterator[pa.Table]]:
-    """Tables with a column for each field, or the one column `row` for bare rows.
+) -> tuple[encoding.Form, pa.Schema, Iterator[pa.Table], int]:
+    """Tables with a column for each field, or the one column `row` for bare rows; and the count.
 
     Only the last row settles a column's type, so until then the windows wait in the file `scratch`.
     """
     encoder, windows, first = _WindowEncoder(scratch), [], 0
-    for rows in in_windows(_checked(_rows_of(result)), BYTES_AT_ONCE, _bytes_in):
-        windows.append(encoder.write(rows, first))
-        first += len(rows)
+    given = _rows_of(result)
+    total = length_hint(next(iter(result.values()), ()) if isinstance(result, Mapping) else result)
+    with Progress("Caching", total or None) as progress:
+        for rows in in_windows(_checked(given, progress), BYTES_AT_ONCE, _bytes_in):
+            windows.append(encoder.write(rows, first))
+            first += len(rows)
     # An early window's arrays may widen the type once more, as they become lists.
     while any(window.encoding != encoder.encoding for window in windows):
         windows = list(map(encoder.widened, windows))
@@ -38,7 +43,7 @@ def tabulate(
     batches = (_as_batch(encoder.read(window), form) for window in windows)
     parts = in_windows(batches, BYTES_AT_ONCE, lambda batch: batch.nbytes)
     schema = _as_batch(pa.array([], kind), form).schema
-    return form, schema, (pa.Table.from_batches(part).combine_chunks() for part in parts)
+    return form, schema, (pa.Table.from_batches(part).combine_chunks() for part in parts), first
 
 
 class _Written(NamedTuple):
@@ -108,7 +113,7 @@ def _fields(row: Row) -> Row:
     return row if (fields := fields_of(row)) is None else fields
 
 
-def _checked(rows: Iterable[Row]) -> Iterator[Row]:
+def _checked(rows: Iterable[Row], progress: Progress) -> Iterator[Row]:
     """The rows, if all have the fields of the first."""
     for number, row in enumerate(rows):
         if number == 0:
@@ -125,6 +130,7 @@ def _checked(rows: Iterable[Row]) -> Iterator[Row]:
                 number,
                 min(row.keys() ^ names, key=str),
             )
+        progress.advance(1)
         yield row
 
 

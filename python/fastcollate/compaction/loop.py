@@ -19,7 +19,6 @@ from fastcollate.compaction.proof import Proof
 from fastcollate.compaction.rehearsal import has_reentrant_checkpoints
 from fastcollate.compaction.sparse import IGNORED, labelled_outputs
 from fastcollate.compaction.ways import LAYOUTS, WAYS, Choice, Unsuited, Usage
-from fastcollate.leaks import models
 from fastcollate.protocols import Columns
 
 _proofs: WeakKeyDictionary[Module, dict[Hashable, Proof]] = WeakKeyDictionary()
@@ -54,7 +53,14 @@ def _proof_for(model: Module, batch: Columns, is_ddp: bool) -> Proof:
     anatomy = next(iter(known.values())).anatomies[0] if known else Anatomy.of(model)
     # A user's model may gather from all ranks, so they check together, whatever columns each has.
     is_shared = anatomy.is_sharded or (is_ddp and not _is_stock(model))
-    key: tuple[Hashable, ...] = (weight.device, weight.dtype, attention, model.training, has_gradient, is_one_part)
+    key: tuple[Hashable, ...] = (
+        weight.device,
+        weight.dtype,
+        attention,
+        model.training,
+        has_gradient,
+        is_one_part,
+    )
     key += (is_shared,) if is_shared else (is_shared, *batch)
     if key not in known:
         is_parallel = isinstance(model, torch.nn.DataParallel)

@@ -57,10 +57,10 @@ class Delivery:
         return batch
 
     def steps(self) -> int | None:
-        """Those of every pass, unless the data is a stream or the next pass is a resumed one."""
+        """Those of every pass, or `None` if the next or a later one may have another number."""
         if self.sampler._position.start or isinstance(self.sampler, StreamSampler):
             return None
-        return len(self.sampler)
+        return len(self.sampler) if self.sampler._is_regular else None
 
     def _batch(self, collate: CollateFn, step: Step) -> Any:
         rows, settings = self.sampler._take(step), self.settings

@@ -9,9 +9,11 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from fastcollate import _native
+from fastcollate.collation.draws import key_of
 from fastcollate.loader.settings import Settings
 from fastcollate.loader.shuffling import permutation
-from fastcollate.packing import plan_packing
+from fastcollate.protocols import Array
 from fastcollate.sources.source import Numbers
 
 _ROWS, _GROUPS = 0, 1
@@ -21,7 +23,7 @@ _BITS = 5
 
 @dataclass(frozen=True, eq=False)
 class RowGroups:
-    """Group `i` holds `rows[offsets[i]:offsets[i + 1]]`."""
+    """Group `i` holds `rows[offsets[i]:offsets[i + 1]]`. Rows after the last were dropped."""
 
     rows: Numbers
     offsets: Numbers
@@ -42,7 +44,13 @@ class RowGroups:
         offsets = np.concatenate([[0], np.cumsum(sizes)])
         sources = np.repeat(self.offsets[order] - offsets[:-1], sizes)
         sources += np.arange(len(sources))
-        return RowGroups(self.rows[sources], offsets)
+        rows, dropped = self.rows[sources], self.rows[self.offsets[-1] :]
+        return RowGroups(np.concatenate([rows, dropped]) if len(dropped) else rows, offsets)
+
+    def reduced(self, how: np.ufunc, values: Array) -> Array:
+        """One value for each group, from one for each row."""
+        reduced: Array = how.reduceat(values[self.rows[: self.offsets[-1]]], self.offsets[:-1])
+        return reduced
 
 
 def group(
@@ -53,23 +61,36 @@ def group(
     The number of batches depends on the sizes alone, so it is the same in every epoch. Each
     `window` of a stream has an order of its own.
     """
-
-    def order(size: int, purpose: int) -> Numbers:
-        if settings.shuffle:
-            return permutation(size, settings.seed, epoch, 2 * window + purpose)
-        return np.arange(size, dtype=np.int64)
-
-    rows, batch_size = order(count, _ROWS), settings.batch_size or count or 1
     if sizes is None or count == 0:
-        return RowGroups(rows, _cuts(count, batch_size, settings.drop_last))
+        rows = _order(count, settings, epoch, 2 * window + _ROWS)
+        return RowGroups(rows, _cuts(count, settings.batch_size or count or 1, settings.drop_last))
+    return in_batches(units(sizes, settings, epoch, window), settings)
+
+
+def units(sizes: Numbers, settings: Settings, epoch: int, window: int) -> RowGroups:
+    """Batches within `max_tokens`, or single packs."""
+    rows = _order(len(sizes), settings, epoch, 2 * window + _ROWS)
     if settings.max_tokens is not None:
-        batches = _fill_batches(rows, sizes, settings.max_tokens, batch_size)
-        return batches.reordered(order(len(batches), _GROUPS))
-    assert settings.pack is not None
-    plan = plan_packing(sizes[rows], settings.pack)
-    packs = RowGroups(rows[plan.indices], plan.offsets).reordered(order(len(plan), _GROUPS))
-    cuts = _cuts(len(packs), settings.batch_size or 1, settings.drop_last)
-    return RowGroups(packs.rows, packs.offsets[cuts])
+        found = _fill_batches(rows, sizes, settings.max_tokens, settings.batch_size or len(sizes))
+    else:
+        assert settings.pack is not None
+        key = key_of("repack", settings.seed, epoch, window) if settings.repack else None
+        indices, offsets, _ = _native.plan_packs(sizes[rows], settings.pack, key)
+        found = RowGroups(rows[indices], offsets)
+    return found.reordered(_order(len(found), settings, epoch, 2 * window + _GROUPS))
+
+
+def in_batches(units: RowGroups, settings: Settings) -> RowGroups:
+    if settings.pack is None:
+        return units
+    cuts = _cuts(len(units), settings.batch_size or 1, settings.drop_last)
+    return RowGroups(units.rows, units.offsets[cuts])
+
+
+def _order(size: int, settings: Settings, epoch: int, purpose: int) -> Numbers:
+    if settings.shuffle:
+        return permutation(size, settings.seed, epoch, purpose)
+    return np.arange(size, dtype=np.int64)
 
 
 def _cuts(count: int, size: int, drop_last: bool) -> Numbers:
@@ -78,8 +99,7 @@ def _cuts(count: int, size: int, drop_last: bool) -> Numbers:
 
 
 def is_within_budget(batches: RowGroups, widths: Numbers, budget: int) -> bool:
-    widest = np.maximum.reduceat(widths[batches.rows], batches.offsets[:-1])
-    return bool((widest * np.diff(batches.offsets) <= budget).all())
+    return bool((batches.reduced(np.maximum, widths) * np.diff(batches.offsets) <= budget).all())
 
 
 def is_always_within_budget(planned: Numbers, widths: Numbers, settings: Settings) -> bool:

@@ -13,7 +13,7 @@ from fastcollate.loader.stream_sampler import StreamSampler
 from fastcollate.loader.widths import Sizer
 from fastcollate.options import bounded, flag
 from fastcollate.protocols import CollateFn, Row
-from fastcollate.sources.kinds import Data, is_stream, source_of
+from fastcollate.sources.kinds import Data, is_stream
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -29,14 +29,14 @@ class Loader:
     the same number of steps, and together they see every row once.
 
     Args:
-        data: A `datasets.Dataset`, an Arrow table, a result of `cached` or a sequence of rows;
-            or a stream, which is an `IterableDataset` or any other iterable of rows.
+        data: A `datasets.Dataset`, an Arrow table, `TokenRows`, a result of `mix` or `cached`, or a
+            sequence of rows; or a stream, which is any other iterable of rows.
         collator: Makes a batch of a list of rows.
         batch_size: The rows in a batch. With `max_tokens`, the most rows; with `pack`, the packs.
         max_tokens: Groups rows of similar length, so that rows × padded width stays within it for
             every sequence of a row: its ids, groups, choices and labels.
         pack: Groups rows into packs of this capacity, for a collator that joins them.
-        shuffle: Gives each epoch other batches, in another order.
+        shuffle: Gives each epoch another order and, but for packs, other batches.
         seed: With the epoch, decides the order and the masks. All ranks must have the same.
         rank: This process's number. Defaults to torch.distributed's, or 0.
         world_size: The number of ranks. Defaults to torch.distributed's, or 1.
@@ -46,6 +46,9 @@ class Loader:
         window: How many rows of a stream are shuffled, sorted or packed together. Defaults to
             10,000.
         sharded: For a stream on several ranks: whether each rank's `data` has only its own rows.
+        balance: Lets batches whose attention costs about the same share a step, so that no rank
+            waits for another. It needs `max_tokens` or `pack`.
+        repack: Gives rows other neighbours in each epoch, in as many packs. It needs `shuffle`.
 
     Example:
         >>> rows = [{"input_ids": [7] * length} for length in (2, 8, 3, 7, 2, 4)]
@@ -73,6 +76,8 @@ class Loader:
         device: str | int | torch.device | None = None,
         window: int | None = None,
         sharded: bool | None = None,
+        balance: bool = False,
+        repack: bool = False,
     ) -> None:
         if not callable(collator) or (isinstance(collator, type) and is_dataclass(collator)):
             raise ValueError(
@@ -86,6 +91,8 @@ class Loader:
             bounded("seed", seed, 0, bits=64),
             world_size,
             flag("drop_last", drop_last),
+            flag("balance", balance),
+            flag("repack", repack),
         )
         self._mover = None if device is None else _mover(device, collator)
         sizer = Sizer.of(collator, settings)
@@ -93,7 +100,7 @@ class Loader:
         self._delivery = Delivery(self._sampler, collator, sizer.needs, settings)
 
     def __len__(self) -> int:
-        """The steps in a whole epoch, the same on every rank and in every epoch. Not of streams."""
+        """The steps in the whole epoch, the same on every rank. A stream has no such number."""
         return len(self._sampler)
 
     def __iter__(self) -> Iterator[Any]:
@@ -145,6 +152,8 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass continue from `state`, which any rank may have saved.
 
+        With another number of ranks, the rest of the epoch is dealt afresh.
+
         Raises:
             ValueError: The state is damaged, or is for other data or settings.
 
@@ -179,13 +188,12 @@ def _sampler(
 ) -> BatchSampler | StreamSampler:
     if is_stream(data):
         return StreamSampler(cast(Iterable[Row], data), collator, sizer, rank, window, sharded)
-    source = source_of(data, sizer.needs.fields)
     if window is not None or sharded not in (None, False):
         raise ValueError(
             f"window and sharded are for streams, but a {type(data).__name__} has numbered "
             "rows; leave them out, or pass iter(data)"
         )
-    return BatchSampler(source, collator, sizer, rank)
+    return BatchSampler(data, collator, sizer, rank)
 
 
 def _mover(device: str | int | torch.device, collator: CollateFn) -> Mover:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fastcollate.errors import warn
+from fastcollate.loader.settings import Stint
 from fastcollate.protocols import CollateFn, Row
 from fastcollate.sources.source import Numbers
 
@@ -36,6 +37,8 @@ class Position:
     # The state that the run was resumed from, in this epoch.
     loaded: Mapping[str, Any] | None = None
     is_on_old_plan: bool = False
+    # The steps of this epoch that other ranks took. `start` and `step` count them too.
+    earlier: tuple[Stint, ...] = ()
     # Whether the pass may still be asked for batches.
     is_open: bool = False
     # The collator's state as of `step`, while the collator itself is a batch further on.
@@ -49,6 +52,10 @@ class Position:
     def __getstate__(self) -> dict[str, Any]:
         """The iterator stays with the original."""
         return vars(self) | {"is_open": False}
+
+    def resumed_at(self, step: int) -> Position:
+        """For another pass over the same plan."""
+        return Position(self.epoch, step, step, self.loaded, self.is_on_old_plan, self.earlier)
 
     @property
     def is_past_first_batch(self) -> bool:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 from fastcollate.loader import state as stored
-from fastcollate.loader.grouping import RowGroups, group, is_always_within_budget
+from fastcollate.loader.grouping import RowGroups
+from fastcollate.loader.mixture import Mixture
+from fastcollate.loader.planner import Planner
 from fastcollate.loader.position import Position, Sampler, Step
-from fastcollate.loader.sharding import even_out
+from fastcollate.loader.settings import Stint, taken
 from fastcollate.loader.widths import Sizer
 from fastcollate.options import bounded
 from fastcollate.protocols import CollateFn, Row
-from fastcollate.sources.source import Identity, Source
+from fastcollate.sources.kinds import Data, source_of
+from fastcollate.sources.source import Identity, Numbers
 
 
 class BatchSampler(Sampler):
@@ -23,29 +26,30 @@ class BatchSampler(Sampler):
     Users hold it too, so the methods that only the loader calls have an underscore.
     """
 
-    def __init__(self, source: Source, collator: CollateFn, sizer: Sizer, rank: int) -> None:
+    def __init__(self, data: Data, collator: CollateFn, sizer: Sizer, rank: int) -> None:
         super().__init__(collator)
-        self._source, self._count, self._ids = source, len(source), sizer.needs.ids
-        self._settings, self._rank = sizer.settings, rank
-        sizes = sizer.sizes(source)
-        self._sizes = None if sizes is None else sizes.of_ids
-        # The sizes that the first release planned by, if its batches would exceed the budget.
-        self._old_sizes = None
-        has_more = sizes is not None and sizes.widest is not sizes.of_ids
-        if sizes and has_more and not is_always_within_budget(*sizes, self._settings):
-            self._old_sizes, self._sizes = sizes
-        self._planned: tuple[tuple[int, bool], RowGroups] | None = None
-        self._steps = self._steps_of(Position(0))
+        needs, self._settings, self._rank = sizer.needs, sizer.settings, rank
+        self._mixture = data._named(needs.ids, needs.fields) if isinstance(data, Mixture) else None
+        self._source = source_of(data if self._mixture is None else self._mixture, needs.fields)
+        self._count, self._ids = len(self._source), needs.ids
+        sizes = sizer.sizes(self._source)
+        self._planner = Planner(self._count, sizes, self._settings, self._mixture)
+        self._planned: tuple[Hashable, RowGroups] | None = None
+        # Whether every whole epoch has as many steps.
+        self._is_regular = self._mixture is None or (sizes is None and self._mixture._by == "rows")
+        self._steps: dict[Hashable, int] = {}
+        self._steps_of(Position(0))
 
     def __len__(self) -> int:
         position = self._position
-        return self._steps_of(position) if position.is_on_old_plan else self._steps
+        is_over = self._is_spent() and not position.is_open
+        return self._steps_of(Position(position.epoch + 1) if is_over else position)
 
-    def __iter__(self) -> Iterator[list[int]]:
+    def __iter__(self) -> Iterator[list[Any]]:
         with self._pass(uses_collator=True) as one:
             for step in self._remaining(one.position):
                 self._advance(one.position, step)
-                yield step.rows.tolist()
+                yield self._keys(step.rows)
                 one.take_over()
 
     def set_epoch(self, epoch: int) -> None:
@@ -62,46 +66,64 @@ class BatchSampler(Sampler):
         """As `Loader.state_dict`."""
         position, collator = self._position_to_save(), self._saved_collator_state()
         order = self._plan(position).checksum
-        return stored.write(
-            position.epoch, position.step, self._described(), self._identity, order, collator
-        )
+        return stored.write(position, self._described(), self._identity, order, collator)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """As `Loader.load_state_dict`."""
-        epoch, step = stored.position(state, self._described())
+        position, last = stored.position(state, self._described())
         if not stored.has_data(state, self._identity):
             raise ValueError(
                 "the state is for other data, or for the same rows in another order; if your rows "
                 "are meant to vary, set state['data'] = None"
             )
-        position = Position(epoch, step, step)
-        if self._old_sizes is not None:
-            position.is_on_old_plan = not stored.has_order(state, self._plan(position).checksum)
-        if not stored.has_order(state, self._plan(position).checksum):
+        if self._planner.has_old_plan:
+            position.is_on_old_plan = not self._has_order(state, position, last)
+        if not self._has_order(state, position, last):
             raise ValueError(
                 "the state does not match this Loader's batches: it is damaged, or the rows' "
                 "lengths or the collator's padding differ; restore them, or start the epoch again "
-                f"with set_epoch({epoch})"
+                f"with set_epoch({position.epoch})"
             )
         # An epoch that has not begun needs no old plan.
-        position.is_on_old_plan &= step > 0
-        if position.is_on_old_plan and step < self._steps_of(position):
+        position.is_on_old_plan &= position.step > 0
+        self._hand_over(position, last)
+        is_overfull = position.is_on_old_plan and not position.earlier
+        if is_overfull and position.step < self._steps_of(position):
             stored.warn_of_old_plan("epoch", self._settings.max_tokens)
-        self._load_collator(state["collator"], epoch)
+        self._load_collator(state["collator"], position.epoch)
         self._reset(position)
 
-    def _plan(self, position: Position) -> RowGroups:
-        settings = self._settings
-        key = position.epoch if settings.shuffle else 0, position.is_on_old_plan
+    def _has_order(self, state: Mapping[str, Any], position: Position, last: Stint) -> bool:
+        try:
+            return stored.has_order(state, self._plan(position, last).checksum)
+        except (IndexError, ValueError):  # The rows could not have made such steps.
+            return False
+
+    def _hand_over(self, position: Position, last: Stint) -> None:
+        """Deals the rest of the epoch to this loader's ranks, if others saved the position."""
+        stored.hand_over(position, last, self._settings)
+        try:
+            self._steps_of(position)
+        except ValueError as error:
+            raise ValueError(f"in the rest of epoch {position.epoch}, {error}") from None
+
+    def _plan(self, position: Position, ranks: Stint | None = None) -> RowGroups:
+        """The batches after the position's earlier stints, for this loader's ranks or others."""
+        settings = self._settings if ranks is None else ranks.of(self._settings)
+        epoch = position.epoch if settings.shuffle or self._mixture is not None else 0
+        key = settings, epoch, position.earlier, position.is_on_old_plan
         if self._planned is None or self._planned[0] != key:
             self._planned = None  # Frees the last epoch's plan first.
-            sizes = self._old_sizes if position.is_on_old_plan else self._sizes
-            batches = group(self._count, sizes, settings, position.epoch)
-            self._planned = key, even_out(batches, settings.world_size, settings.drop_last)
+            self._planned = key, self._planner.batches(*key)
         return self._planned[1]
 
     def _steps_of(self, position: Position) -> int:
-        return len(self._plan(position)) // self._settings.world_size
+        is_regular = self._is_regular and not position.earlier
+        key = 0 if is_regular else position.epoch, position.earlier, position.is_on_old_plan
+        if key not in self._steps:
+            rest = len(self._plan(position)) // self._settings.world_size
+            self._steps[key] = taken(position.earlier)[0] + rest
+        return self._steps[key]
 
     def _next_position(self) -> Position:
         if len(self._source) != self._count:
@@ -110,19 +132,25 @@ class BatchSampler(Sampler):
                 f"{len(self._source)} now; make a new Loader"
             )
         old = self._position
-        if self._is_spent():
-            return Position(old.epoch + 1)
-        return Position(old.epoch, old.start, old.start, is_on_old_plan=old.is_on_old_plan)
+        return Position(old.epoch + 1) if self._is_spent() else old.resumed_at(old.start)
 
     def _is_spent(self) -> bool:
         """A loop that takes exactly `len()` batches never lets its pass end."""
-        return self._position.start < self._position.step == len(self)
+        position = self._position
+        return position.start < position.step == self._steps_of(position)
 
     def _remaining(self, position: Position) -> Iterator[Step]:
         batches, ranks = self._plan(position), self._settings.world_size
-        for number in range(position.start, len(batches) // ranks):
-            batch = number * ranks + self._rank
-            yield Step(position.epoch, number, batch, batches[batch], position.is_on_old_plan)
+        steps_before, batches_before = taken(position.earlier)
+        is_overfull = position.is_on_old_plan and not position.earlier
+        for number in range(position.start, steps_before + len(batches) // ranks):
+            at = (number - steps_before) * ranks + self._rank
+            yield Step(position.epoch, number, batches_before + at, batches[at], is_overfull)
+
+    def _keys(self, rows: Numbers) -> list[Any]:
+        """What the data's `__getitem__` takes for these rows."""
+        keys: list[Any] = rows.tolist() if self._mixture is None else self._mixture._keys(rows)
+        return keys
 
     def _first(self) -> Step | None:
         return next(self._remaining(Position(self._position.epoch)), None)
@@ -131,7 +159,9 @@ class BatchSampler(Sampler):
         return self._source.take(step.rows)
 
     def _described(self) -> dict[str, Any]:
-        return {"rows": self._count, **dataclasses.asdict(self._settings)}
+        mixture = self._mixture
+        shares = None if mixture is None else {mixture._by: list(mixture._quotas)}
+        return {"rows": self._count, **dataclasses.asdict(self._settings), "mixture": shares}
 
     @cached_property
     def _identity(self) -> Identity:

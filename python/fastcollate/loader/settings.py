@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from fastcollate.options import bounded
 from fastcollate.ranks import joined
@@ -19,6 +21,32 @@ class Settings:
     seed: int
     world_size: int
     drop_last: bool
+    balance: bool = False
+    repack: bool = False
+
+    def __post_init__(self) -> None:
+        if self.balance and self.max_tokens is None and self.pack is None:
+            raise ValueError("balance goes by the rows' lengths, so it needs max_tokens or pack")
+        if self.repack and (self.pack is None or not self.shuffle):
+            raise ValueError(
+                "repack gives each epoch other packs, so it needs pack and shuffle=True"
+            )
+
+
+class Stint(NamedTuple):
+    """Steps of the current epoch that were taken before a run resumed with other ranks."""
+
+    world_size: int
+    drop_last: bool
+    steps: int
+
+    def of(self, settings: Settings) -> Settings:
+        return replace(settings, world_size=self.world_size, drop_last=self.drop_last)
+
+
+def taken(earlier: Sequence[Stint]) -> tuple[int, int]:
+    """The steps of these stints, and the batches of all their ranks."""
+    return sum(one.steps for one in earlier), sum(one.steps * one.world_size for one in earlier)
 
 
 def limits(

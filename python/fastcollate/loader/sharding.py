@@ -1,4 +1,4 @@
-"""Gives every rank the same number of steps. One that had fewer would leave the others waiting."""
+"""Gives every rank as many steps, and as much work in each, so that none waits for the others."""
 
 from __future__ import annotations
 
@@ -7,6 +7,9 @@ import heapq
 import numpy as np
 
 from fastcollate.loader.grouping import RowGroups
+from fastcollate.loader.settings import Settings
+from fastcollate.loader.shuffling import permutation
+from fastcollate.sources.source import Numbers
 
 
 def even_out(batches: RowGroups, world_size: int, drop_last: bool) -> RowGroups:
@@ -37,3 +40,24 @@ def even_out(batches: RowGroups, world_size: int, drop_last: bool) -> RowGroups:
         for _, negated, parts in heap
     ]
     return RowGroups(batches.rows, np.sort(np.concatenate([batches.offsets, *cuts])))
+
+
+def balanced(
+    batches: RowGroups, sizes: Numbers, stages: Numbers, settings: Settings, epoch: int
+) -> RowGroups:
+    """Lets batches whose attention costs about the same share a step.
+
+    `stages` has a number for each batch, and no batch moves before one with a lower number.
+    """
+    ranks = settings.world_size
+    if settings.pack is None:
+        costs = batches.reduced(np.maximum, sizes) ** 2 * np.diff(batches.offsets)
+    else:
+        costs = batches.reduced(np.add, sizes**2)
+    steps = np.lexsort((-costs, stages)).reshape(-1, ranks)
+    if settings.shuffle:
+        steps = steps[permutation(len(steps), settings.seed, epoch, 1, len(batches))]
+        steps = steps[np.argsort(stages[steps[:, 0]] + stages[steps[:, -1]], kind="stable")]
+    # The ranks take turns at a step's dearest batch.
+    turns = (np.arange(len(steps))[:, None] + np.arange(ranks)) % ranks
+    return batches.reordered(np.take_along_axis(steps, turns, 1).ravel())

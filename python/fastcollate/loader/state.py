@@ -8,27 +8,42 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastcollate.errors import warn
-from fastcollate.options import bounded
+from fastcollate.loader.position import Position
+from fastcollate.loader.settings import Settings, Stint, taken
+from fastcollate.options import bounded, flag
 from fastcollate.sources.source import Identity
 from fastcollate.states import check_version, differences
 
-VERSION = 1
+VERSION = 2
+# The settings that version 1 lacks, as its loaders had them.
+_ADDED = {"balance": False, "repack": False, "mixture": None}
 
 
 def write(
-    epoch: int, step: int, settings: dict[str, Any], data: Identity, order: int, collator: object
+    position: Position, settings: dict[str, Any], data: Identity, order: int, collator: object
 ) -> dict[str, Any]:
-    state = {"version": VERSION, "epoch": epoch, "step": step, "settings": settings}
-    return state | {"data": dict(data), "order": _seal(order, step), "collator": collator}
+    return {
+        "version": VERSION,
+        "epoch": position.epoch,
+        "step": position.step,
+        "earlier": [stint._asdict() for stint in position.earlier],
+        "settings": settings,
+        "data": dict(data),
+        "order": seal(order, position.step),
+        "collator": collator,
+    }
 
 
-def _seal(order: int, step: int) -> int:
+def seal(order: int, step: int) -> int:
     """Covers the step too, so that one changed on disk does not pass for a position."""
     return zlib.crc32(json.dumps([order, step]).encode())
 
 
-def position(state: Any, settings: dict[str, Any]) -> tuple[int, int]:
-    """The epoch and the step of a state that is complete, and is for these settings."""
+def position(state: Any, settings: dict[str, Any]) -> tuple[Position, Stint]:
+    """Where a state is, and the stint of the ranks that saved it.
+
+    It must be complete, and for these settings. Only the ranks may differ, and then `drop_last`.
+    """
     check_version(state, "a Loader's state_dict()", VERSION)
     if ("stream" in state) != (settings["rows"] is None):
         kinds = ("a stream", "numbered rows")[:: 1 if "stream" in state else -1]
@@ -36,24 +51,49 @@ def position(state: Any, settings: dict[str, Any]) -> tuple[int, int]:
             f"the state is for {kinds[0]}, but this Loader has {kinds[1]}; give it the same data"
         )
     try:
-        epoch, step = bounded("epoch", state["epoch"], 0), bounded("step", state["step"], 0)
-        saved = {name: state["settings"][name] for name in settings}
+        is_first = state["version"] == 1
+        given = {**_ADDED, **state["settings"]} if is_first else state["settings"]
+        saved = {name: given[name] for name in settings}
+        found, last = read_position({**state, "earlier": []} if is_first else state, saved)
         if missing := {"data", "order", "collator"} - state.keys():
             raise KeyError(min(missing))
         if state["data"] is not None and set(state["data"].keys()) != {"sample", "lengths"}:
             raise KeyError("data")
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise _damaged(error) from error
-    if changed := differences(settings, saved, settings):
+        raise damaged(error) from error
+    is_sharded = (saved.get("shard"), settings.get("shard")) != (None, None)
+    is_free = saved["world_size"] != settings["world_size"] and not is_sharded
+    names = [name for name in settings if not (is_free and name in Stint._fields)]
+    if changed := differences(names, saved, settings):
         before, now = changed
         raise ValueError(
             f"the state is for {before}, but this Loader has {now}; make them the same, or start "
-            f"the epoch again with set_epoch({epoch})"
+            f"the epoch again with set_epoch({found.epoch})"
         )
-    return epoch, step
+    return found, last
 
 
-def _damaged(error: Exception) -> ValueError:
+def read_position(saved: Mapping[str, Any], ranks: Mapping[str, Any]) -> tuple[Position, Stint]:
+    """`saved` has `epoch`, `step` and `earlier`, and `ranks` has `world_size` and `drop_last`."""
+
+    def stint(of: Mapping[str, Any], steps: int) -> Stint:
+        world_size = bounded("world_size", of["world_size"], 1, bits=31)
+        return Stint(world_size, flag("drop_last", of["drop_last"]), bounded("steps", steps))
+
+    if not isinstance(saved["earlier"], list):
+        raise TypeError("earlier")
+    earlier = tuple(stint(one, one["steps"]) for one in saved["earlier"])
+    epoch, step = bounded("epoch", saved["epoch"]), bounded("step", saved["step"])
+    return Position(epoch, step, step, earlier=earlier), stint(ranks, step - taken(earlier)[0])
+
+
+def hand_over(position: Position, last: Stint, settings: Settings) -> None:
+    """Leaves the rest of the epoch to the ranks of `settings`, if they are not those of `last`."""
+    if last.of(settings) != settings and last.steps:
+        position.earlier = (*position.earlier, last)
+
+
+def damaged(error: Exception) -> ValueError:
     return ValueError(f"the Loader's state is damaged ({error!r}); use an earlier checkpoint")
 
 
@@ -61,7 +101,7 @@ def check_stream(state: Mapping[str, Any]) -> None:
     """All that can be checked of a stream's state before its rows are read again."""
     try:
         if (stream := state["stream"]) is None:
-            if state["step"] or state["order"] != _seal(0, 0):
+            if state["step"] or state["order"] != seal(0, 0):
                 raise KeyError("stream")
             return
         bounded("window", stream["window"], 0, bits=32)
@@ -69,7 +109,7 @@ def check_stream(state: Mapping[str, Any]) -> None:
         if "source" not in stream:
             raise KeyError("source")
     except (KeyError, TypeError, ValueError) as error:
-        raise _damaged(error) from error
+        raise damaged(error) from error
 
 
 def has_data(state: Mapping[str, Any], data: Identity) -> bool:
@@ -78,7 +118,7 @@ def has_data(state: Mapping[str, Any], data: Identity) -> bool:
 
 
 def has_order(state: Mapping[str, Any], order: int) -> bool:
-    return bool(state["order"] == _seal(order, state["step"]))
+    return bool(state["order"] == seal(order, state["step"]))
 
 
 def warn_of_old_plan(extent: str, max_tokens: int | None) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain, count
 from typing import Any
 
@@ -14,7 +15,7 @@ from fastcollate.errors import warn
 from fastcollate.loader import state as stored
 from fastcollate.loader.position import Position, Sampler, Step
 from fastcollate.loader.read_ahead import ReadAhead
-from fastcollate.loader.settings import Settings
+from fastcollate.loader.settings import Settings, Stint, taken
 from fastcollate.loader.stream_sharding import (
     LeftOver,
     shard,
@@ -50,6 +51,9 @@ class StreamSampler(Sampler):
         # The settings of the ranks that share this stream.
         ranks = 1 if self._is_sharded else self._settings.world_size
         self._sharing = dataclasses.replace(self._settings, world_size=ranks)
+        if self._settings.balance:
+            raise ValueError("balance sorts a whole epoch's batches, so it can't serve a stream")
+        self._window = window
         size = window_size("window", window, _default_window(self._sharing))
         self._stream = RowStream(data, size)
 
@@ -61,7 +65,7 @@ class StreamSampler(Sampler):
         position = self._next_position() if epoch == self._position.epoch else Position(epoch)
         if position.start == 0:
             self._announce(epoch)
-            position.loaded = None
+            position.loaded, position.earlier = None, ()
         self._reset(position)
 
     def state_dict(self) -> dict[str, Any]:
@@ -76,36 +80,44 @@ class StreamSampler(Sampler):
             source = copy.deepcopy(window.start)
             stream = {"window": window.number, "used": last.used, "source": source}
         collator = self._saved_collator_state()
-        state = stored.write(
-            position.epoch, position.step, self._described(), data, order, collator
-        )
+        state = stored.write(position, self._described(), data, order, collator)
         return state | {"stream": stream}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        epoch, step = stored.position(state, self._described())
+        position, last = stored.position(state, self._described() | self._window_of(state))
         stored.check_stream(state)
-        self._load_collator(state["collator"], epoch)
-        self._reset(Position(epoch, step, step, copy.deepcopy(state)))
+        stored.hand_over(position, last, self._settings)
+        self._load_collator(state["collator"], position.epoch)
+        position.loaded, self._stream.size = copy.deepcopy(state), state["settings"]["window"]
+        self._reset(position)
+
+    def _window_of(self, state: Any) -> dict[str, int]:
+        """The default window grows with the ranks. A resumed run keeps its first one."""
+        with suppress(KeyError, TypeError, ValueError):
+            if self._window is None and not self._is_sharded and _is_plain(self._settings):
+                return {"window": bounded("window", state["settings"]["window"], 1, bits=31)}
+        return {}
 
     def _next_position(self) -> Position:
         old = self._position
-        if old.reader is not None and self._stream.keeps_place:
-            return Position(
-                old.epoch, old.step, old.step, old.loaded, reader=old.reader, last=old.last
-            )
+        goes_on = old.reader is not None and self._stream.keeps_place
+        position = old.resumed_at(old.step if goes_on else old.start)
+        if goes_on:
+            position.reader, position.last = old.reader, old.last
         # What a look has read is used again, since a stream may not give those rows twice.
-        reader = old.reader if old.reader and old.reader.can_start_again(old.start) else None
-        return Position(old.epoch, old.start, old.start, old.loaded, reader=reader)
+        elif old.reader and old.reader.can_start_again(old.start):
+            position.reader = old.reader
+        return position
 
     def _remaining(self, position: Position) -> Iterator[Step]:
         if position.reader is None:
-            steps = self._steps(position.epoch, position.start, position.loaded)
+            steps = self._steps(position.epoch, position.start, position.loaded, position.earlier)
             position.reader = ReadAhead(steps, position.start)
         reader: ReadAhead = position.reader
         return reader.steps(position)
 
     def _steps(
-        self, epoch: int, start: int, state: Mapping[str, Any] | None
+        self, epoch: int, start: int, state: Mapping[str, Any] | None, earlier: Sequence[Stint]
     ) -> Generator[Step, None, LeftOver]:
         # The rows before this one may be on an old plan.
         old_plan_end, used = 0, 0
@@ -116,6 +128,7 @@ class StreamSampler(Sampler):
             used = state["stream"]["used"]
         windows = shard(plans, used, self._sharing, 0 if self._is_sharded else self._rank)
         batches = (steps_of_own_streams if self._is_sharded else steps_of_shared_stream)(windows)
+        steps_before, batches_before = taken(earlier)
         for number in count(start):
             try:
                 held = next(batches)
@@ -123,7 +136,9 @@ class StreamSampler(Sampler):
                 left_over: LeftOver = end.value
                 break
             rows = np.array([row for row, _ in held.rows], np.int64)
-            batch = number * self._settings.world_size + self._rank
+            batch = (
+                batches_before + (number - steps_before) * self._settings.world_size + self._rank
+            )
             yield Step(epoch, number, batch, rows, held.rows[0][0] < old_plan_end, held)
         return left_over
 
@@ -182,11 +197,15 @@ class StreamSampler(Sampler):
 
     def _described(self) -> dict[str, Any]:
         stream = {"window": self._stream.size, "shard": self._rank if self._is_sharded else None}
-        return {"rows": None, **dataclasses.asdict(self._settings), **stream}
+        return {"rows": None, **dataclasses.asdict(self._settings), "mixture": None, **stream}
+
+
+def _is_plain(settings: Settings) -> bool:
+    return not settings.shuffle and settings.max_tokens is None and settings.pack is None
 
 
 def _default_window(settings: Settings) -> int:
-    if settings.shuffle or settings.max_tokens is not None or settings.pack is not None:
+    if not _is_plain(settings):
         return WINDOW_ROWS
     return min(WINDOW_ROWS, _PLAIN_WINDOW_STEPS * (settings.batch_size or 1) * settings.world_size)
 

@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 from fastcollate import _native
 from fastcollate.errors import RowError
 from fastcollate.protocols import ArrowTable, Cell, Row
-from fastcollate.sources.arrow_rows import ArrowRows, InPlace
+from fastcollate.sources.arrow_rows import ArrowRows, InPlace, row_numbers
+from fastcollate.sources.token_rows import TokenRows
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -70,6 +71,8 @@ def in_place(batch: object) -> InPlace | None:
     if is_arrow(batch):
         source = ArrowSource(batch)
         return source.take(range(len(source))).in_place()
+    if type(batch) is TokenRows:
+        return batch._slices.in_place(np.arange(len(batch), dtype=np.int64))
     return None
 
 
@@ -108,12 +111,7 @@ class ArrowSource:
 
     def take(self, numbers: ArrayLike) -> ArrowRows:
         """The rows with these numbers, as a batch for any collator. Nothing is read yet."""
-        rows, size = np.array(numbers, ndmin=1), len(self)
-        if rows.size and (rows.ndim != 1 or rows.dtype.kind not in "iu"):
-            raise TypeError(f"row numbers must be a sequence of integers, not of {rows.dtype}")
-        if rows.size and not -size <= rows.min() <= rows.max() < size:
-            raise IndexError(f"rows {rows.min()} to {rows.max()} are not all among {size} rows")
-        return ArrowRows(self, rows.astype(np.int64, copy=False) % max(size, 1))
+        return ArrowRows(self, row_numbers(numbers, len(self)))
 
     def lengths(self, column: str) -> NDArray[np.int64]:
         """The length of each row's list, from the offsets alone."""

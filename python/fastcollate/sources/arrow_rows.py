@@ -7,19 +7,23 @@ from functools import wraps
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from fastcollate import _native
 from fastcollate.errors import RowError, name_dataset_row
 from fastcollate.protocols import Cell, Row
 
+# One dataset's share of a batch: its table if it has one, its rows, and its part of each column.
+Part = tuple[_native.ArrowNumbers | None, NDArray[np.int64], list[int | list[Cell]]]
 # The numeric columns; the rows to read; and each column's name, with its position among the
 # numeric ones or else its cells.
-InPlace = tuple[_native.ArrowNumbers, NDArray[np.int64], list[tuple[str, int | list[Cell]]]]
+InPlace = tuple[
+    _native.ArrowNumbers | list[Part], NDArray[np.int64], list[tuple[str, int | list[Cell]]]
+]
 
 
 class _Table(Protocol):
-    def in_place(self, numbers: NDArray[np.int64]) -> InPlace: ...
+    def in_place(self, numbers: NDArray[np.int64]) -> InPlace | None: ...
     def rows(self, numbers: NDArray[np.int64]) -> list[Row]: ...
 
 
@@ -102,3 +106,13 @@ class PickedRows(ArrowRows):
 
     def in_place(self) -> InPlace:
         return self._parts
+
+
+def row_numbers(given: ArrayLike, size: int) -> NDArray[np.int64]:
+    """Checks a user's numbers for some of `size` rows. Negative ones count from the end."""
+    rows = np.array(given, ndmin=1)
+    if rows.size and (rows.ndim != 1 or rows.dtype.kind not in "iu"):
+        raise TypeError(f"row numbers must be a sequence of integers, not of {rows.dtype}")
+    if rows.size and not -size <= rows.min() <= rows.max() < size:
+        raise IndexError(f"rows {rows.min()} to {rows.max()} are not all among {size} rows")
+    return rows.astype(np.int64, copy=False) % max(size, 1)

@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from fastcollate.errors import RowError
+from fastcollate.progress import Progress
 from fastcollate.protocols import Cell, Row
 from fastcollate.sources.fields import is_series
 from fastcollate.sources.identity import identify
@@ -47,15 +48,23 @@ def measure_rows(
     """`Source.lengths`, by reading every row."""
     size = len(source)
     found = [np.empty((1 + column.is_several, size), np.int64) for column in columns]
-    for start in range(0, size, _ROWS_AT_ONCE):
-        rows = source.take(np.arange(start, min(start + _ROWS_AT_ONCE, size)))
-        for column, lengths in zip(columns, found, strict=True):
-            measure, name, cells = _shape if column.is_several else _length, column.name, rows
-            for key in column.path:
-                cells = [c.get(key) if type(c) is dict else cell_of(c, key, fields) for c in cells]
-            measured = [measure(cell, row, name) for row, cell in enumerate(cells, start)]
-            lengths[:, start : start + len(rows)] = np.transpose(measured)
+    with Progress("Measuring lengths", size) as progress:
+        for start in range(0, size, _ROWS_AT_ONCE):
+            rows = source.take(np.arange(start, min(start + _ROWS_AT_ONCE, size)))
+            for column, lengths in zip(columns, found, strict=True):
+                measured = _measured(rows, start, column, fields)
+                lengths[:, start : start + len(rows)] = np.transpose(measured)
+            progress.advance(len(rows))
     return [Lengths(*lengths) for lengths in found]
+
+
+def _measured(
+    cells: Sequence[Row], first: int, column: TokenColumn, fields: Sequence[str] | None
+) -> list[int | tuple[int, int]]:
+    measure, name = _shape if column.is_several else _length, column.name
+    for key in column.path:
+        cells = [c.get(key) if type(c) is dict else cell_of(c, key, fields) for c in cells]
+    return [measure(cell, row, name) for row, cell in enumerate(cells, first)]
 
 
 def cell_of(row: Row, name: str, fields: Sequence[str] | None) -> Cell:

@@ -33,7 +33,7 @@ def is_stream(data: object) -> bool:
 def source_of(data: object, fields: Sequence[str] | None) -> Source:
     """The source for data that is no stream. `fields` names the items of rows that are tuples."""
     if own := getattr(type(data), "_as_source", None):
-        return cast(Source, own(data))
+        return cast(Source, own(data, fields))
     if is_dataset(data):
         return FormattedSource(data)
     if is_arrow(data):

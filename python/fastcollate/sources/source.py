@@ -41,7 +41,7 @@ class Identity(TypedDict):
 
 
 class Source(Protocol):
-    """Data of our own making offers one as `_as_source()`. `source_of` wraps all other data."""
+    """Data of our own making offers one as `_as_source(fields)`. `source_of` wraps all others."""
 
     def __len__(self) -> int: ...
 

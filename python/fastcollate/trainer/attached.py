@@ -22,6 +22,7 @@ from fastcollate.trainer.checkpoints import CheckpointCallback
 from fastcollate.trainer.compacting import Compacting, Compaction
 from fastcollate.trainer.gathering import gathering_unevenly
 from fastcollate.trainer.replacement import check_labels
+from fastcollate.trainer.resuming import PlannedBatches
 from fastcollate.trainer.versions import stock_class
 
 if TYPE_CHECKING:
@@ -51,6 +52,25 @@ class Attached(Trainer):  # type: ignore[misc]
         made = loaders.for_training(self, super().get_train_dataloader, own.budget, own.remedy)
         own.callback.latest = made
         return made.loader
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self._fastcollate.callback.checkpoint = kwargs.get("resume_from_checkpoint")
+        return super()._inner_training_loop(*args, **kwargs)
+
+    def set_initial_training_values(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        epochs, per_epoch, *others, steps = super().set_initial_training_values(*args, **kwargs)
+        if self._fastcollate.budget is not None:
+            own = self._fastcollate.callback.schedule(self.args, per_epoch)
+            epochs, per_epoch, steps = own or (epochs, per_epoch, steps)
+        return epochs, per_epoch, *others, steps
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
+        """transformers 5 measures its loader once, but an epoch may be longer than the first."""
+        planned = getattr(self._fastcollate.callback.current, "planned", None)
+        if isinstance(planned, PlannedBatches):
+            updates = -(-len(planned) // self.args.gradient_accumulation_steps)
+            kwargs |= {"steps_in_epoch": len(planned), "num_update_steps_per_epoch": updates}
+        return super()._run_epoch(*args, **kwargs)
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> DataLoader:
         own, gathers = self._fastcollate, self.compute_metrics is not None

@@ -16,6 +16,7 @@ from fastcollate.collation.foreign import needs_of
 from fastcollate.collation.needs import Needs
 from fastcollate.loader.bounds import check_budget
 from fastcollate.loader.loader import Loader
+from fastcollate.loader.settings import Stint
 from fastcollate.options import bounded
 from fastcollate.protocols import CollateFn, Columns, Row
 from fastcollate.sources.arrow import is_dataset
@@ -27,6 +28,8 @@ from fastcollate.trainer.versions import stock_class
 if TYPE_CHECKING:
     from torch.utils.data import Dataset
     from transformers import Trainer, TrainingArguments
+
+    from fastcollate.trainer.streams import Previewed
 
 # Of so many batches, the one with the most rows is tried on the model.
 _BATCHES_READ = 1024
@@ -82,12 +85,15 @@ class Budget:
             )
         return data, loader
 
-    def plan_stream(self, trainer: Trainer, collator: CollateFn) -> Loader:
+    def plan_stream(
+        self, args: TrainingArguments, data: Previewed, collator: CollateFn, stint: Stint | None
+    ) -> Loader:
         """Its batches are lists of rows. All ranks read the stream, unless it is split by node."""
-        from fastcollate.trainer.streams import Planning, Previewed
+        from fastcollate.trainer.streams import Planning
 
-        args, data = trainer.args, Previewed.of(trainer)
         ranks = {"rank": args.process_index, "world_size": args.world_size}
+        if stint is not None:
+            ranks = {"rank": 0, "world_size": stint.world_size, "drop_last": stint.drop_last}
         return self._loader(
             args, data, Planning(collator), **ranks, sharded=bool(data._distributed)
         )
@@ -95,8 +101,8 @@ class Budget:
     def _loader(
         self, args: TrainingArguments, data: Data, collator: CollateFn, **options: Any
     ) -> Loader:
-        options |= {"shuffle": True, "seed": seed_of(args), "drop_last": args.dataloader_drop_last}
-        return Loader(data, collator, max_tokens=self.max_tokens, pack=self.pack, **options)
+        own = {"shuffle": True, "seed": seed_of(args), "drop_last": args.dataloader_drop_last}
+        return Loader(data, collator, max_tokens=self.max_tokens, pack=self.pack, **own | options)
 
     def trial_batches(
         self, trainer: Trainer, collator: CollateFn, window: int | None
@@ -111,7 +117,9 @@ class Budget:
         needs = needs_of(collator)
         lengths = source_of(data, needs.fields).lengths([TokenColumn((needs.ids,))])[0].longest
         if window is not None and lengths.max() > window:
-            batches.append([int(lengths.argmax()), int(lengths.argmin())])
+            batches.append(
+                loader.batch_sampler._keys(np.array([lengths.argmax(), lengths.argmin()]))
+            )
         return [[data[number] for number in numbers] for numbers in batches], lengths
 
 

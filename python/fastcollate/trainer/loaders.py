@@ -23,7 +23,8 @@ from fastcollate.trainer.budget import Budget, ranks_share_batches, seed_of
 from fastcollate.trainer.checkpoints import TrainingLoader
 from fastcollate.trainer.collating import Collating, Training
 from fastcollate.trainer.columns import keeping
-from fastcollate.trainer.streams import PlannedStream
+from fastcollate.trainer.resuming import PlannedBatches
+from fastcollate.trainer.streams import PlannedStream, Previewed
 
 
 @contextmanager
@@ -65,19 +66,23 @@ def for_training(
         collate = Training(collator, hidden, remedy, seed=seed_of(args), rank=rank, ranks=ranks)
         if budget is None:
             with _using(trainer, collate):
-                return TrainingLoader(stock(), collate, None, None)
+                return TrainingLoader(stock(), collate)
         collate._check_batch = partial(budget.check, needs_of(collator))
         data, plan = budget.plan(trainer, collator)
+        planned: PlannedBatches | PlannedStream
         if is_stream(trainer.train_dataset):
             mean_rows = _mean_over_ranks(trainer, len(data) / len(plan))
-            plan = budget.plan_stream(trainer, collator)
-            loader = _prepared(trainer, PlannedStream(plan), collate, batch_size=None)
+            planned = PlannedStream(
+                partial(budget.plan_stream, args, Previewed.of(trainer), collator)
+            )
+            plan, loader = planned.plan, _prepared(trainer, planned, collate, batch_size=None)
         else:
             mean_rows = len(data) / (len(plan) * args.world_size)
-            loader = _prepared(trainer, data, collate, batch_sampler=plan.batch_sampler)
+            planned = PlannedBatches(plan.batch_sampler)
+            loader = _prepared(trainer, data, collate, batch_sampler=planned)
     answers = needs_of(collator).answers
     mean_lines = mean_rows * (answers.lines if answers else 1)
-    return TrainingLoader(loader, collate, _described(plan.state_dict(), args), mean_lines)
+    return TrainingLoader(loader, collate, planned, _described(plan.state_dict(), args), mean_lines)
 
 
 def _mean_over_ranks(trainer: Trainer, own: float) -> float:
@@ -132,8 +137,14 @@ def _prepared(
 def _described(state: dict[str, Any], args: TrainingArguments) -> dict[str, Any]:
     """All that decides which batches a number of steps has used up."""
     names = ("rows", "max_tokens", "pack", "seed", "world_size", "drop_last")
-    return {name: state["settings"][name] for name in names} | {
+    settings = state["settings"]
+    described = {name: settings[name] for name in names} | {
         "gradient_accumulation_steps": args.gradient_accumulation_steps,
         "sample": state["data"]["sample"],
         "order": state["order"],
     }
+    if "stream" in state:
+        described["sharded"] = settings["shard"] is not None
+    if settings["mixture"] is not None:
+        described["mixture"] = settings["mixture"]
+    return described

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain, islice, pairwise
 from typing import Any
 
 from torch.utils.data import IterableDataset
 from transformers import Trainer
 
 from fastcollate.loader.loader import Loader
+from fastcollate.loader.settings import Stint, taken
 from fastcollate.protocols import CollateFn, Row
 from fastcollate.sources.fields import snapshot
+from fastcollate.trainer.entry import Entry
 
 # So many rows stand for a stream, to try the model on and to find a batch's mean size.
 _FIRST_ROWS = 512
@@ -58,11 +60,28 @@ class Planning:
 class PlannedStream(IterableDataset):  # type: ignore[misc]
     """Each item is the rows of one batch."""
 
-    def __init__(self, plan: Loader) -> None:
-        self._plan = plan
+    def __init__(self, plan_for: Callable[[Stint | None], Loader]) -> None:
+        """`plan_for` makes this rank's loader or, given a stint, that of its first rank."""
+        self._plan_for, self.plan = plan_for, plan_for(None)
+        self._earlier: tuple[Stint, ...] = ()
+
+    def resume(self, entry: Entry, now: Mapping[str, Any], batches: int) -> tuple[Stint, ...]:
+        """Gives the stints of other ranks among the `batches` that the trainer will skip."""
+        saved = entry.batching or now
+        is_free = saved["world_size"] != now["world_size"] and not now["sharded"]
+        entry.check_same({**now, **{name: saved[name] for name in Stint._fields[: 2 * is_free]}})
+        self._earlier = entry.place.position.earlier if entry.place else ()
+        if is_free:
+            self._earlier += (entry.ranks(batches - taken(self._earlier)[0]),)
+        return self._earlier
 
     def set_epoch(self, epoch: int) -> None:
-        self._plan.set_epoch(epoch)
+        self._earlier = () if epoch else self._earlier
+        self.plan.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._plan)
+        loaders = [*map(self._plan_for, self._earlier), self.plan]
+        for stint, (loader, following) in zip(self._earlier, pairwise(loaders), strict=True):
+            yield from islice(loader, stint.steps)
+            following.load_state_dict(loader.state_dict())
+        yield from self.plan

@@ -39,7 +39,10 @@ mod _native {
         },
         compact::{CompactPlan, Part, plan_parts},
         counter::fetch_add,
-        input::arrow::ArrowNumbers,
+        input::{
+            arrow::ArrowNumbers,
+            flat::{document_ends, slices},
+        },
         objectives::{
             causal::{causal_labels, hide_first_labels, hide_labels},
             infilling::infill,

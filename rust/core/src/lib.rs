@@ -12,6 +12,7 @@ pub mod convert;
 pub mod documents;
 pub mod element;
 pub mod error;
+pub mod flat;
 pub mod mask;
 pub mod media;
 pub mod mrope;

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use arrow_array::RecordBatch;
 use arrow_buffer::{BooleanBuffer, Buffer, NullBuffer};
 use arrow_data::ArrayData;
 use arrow_schema::DataType;
@@ -74,6 +75,13 @@ impl Level {
         };
         let nulls = data.nulls().filter(|nulls| nulls.null_count() > 0).cloned();
         Some(Self { items, nulls, format })
+    }
+
+    /// Each of `ranges` is a list of the aligned numbers in `values`, and reads as an int64 array.
+    pub fn slices(values: Buffer, dtype: DType, ranges: Vec<Range<usize>>) -> Self {
+        let level = |items| Self { items, nulls: None, format: Some(Framework::NumPy) };
+        let lists = ListIndex::of_ranges(ranges, values.len() / dtype.size());
+        level(Items::Lists(lists, Arc::new(level(Items::Numbers(values, dtype)))))
     }
 
     /// `None` if the data has changed since it was checked.
@@ -163,27 +171,25 @@ impl ArrowNumbers {
             .enumerate()
             .map(chunks)
             .collect::<std::result::Result<_, _>>()?;
-        Ok(Self { index: ChunkIndex::new(&batches)?, columns })
+        Ok(Self { index: ChunkIndex::new(batches.iter().map(RecordBatch::num_rows))?, columns })
     }
 }
 
 impl ArrowNumbers {
-    /// The chunk of each row, and its position there.
-    pub fn locate(&self, rows: &[i64]) -> Result<Vec<(usize, usize)>> {
-        let mut places = try_vec(rows.len())?;
-        for &row in rows {
-            let no_row = || PyIndexError::new_err(format!("the table has no row {row}"));
-            places.push(self.index.locate(row).ok_or_else(no_row)?);
-        }
-        Ok(places)
+    /// A table of one chunk, whose columns each have so many `rows`.
+    pub fn of_columns(columns: Vec<Level>, rows: usize) -> Result<Self> {
+        let columns = columns.into_iter().map(|level| vec![level]).collect();
+        Ok(Self { index: ChunkIndex::new(std::iter::once(rows))?, columns })
     }
 
-    pub fn cells<'py>(&self, column: usize, places: &[(usize, usize)]) -> Result<Vec<Value<'py>>> {
+    pub fn cells<'py>(&self, column: usize, rows: &[i64]) -> Result<Vec<Value<'py>>> {
         let chunks =
             self.columns.get(column).ok_or_else(|| PyIndexError::new_err("no such column"))?;
-        let mut cells = try_vec(places.len())?;
+        let mut cells = try_vec(rows.len())?;
         let changed = || Error::Batch("the Arrow data changed after it was opened".into());
-        for &(chunk, at) in places {
+        for &row in rows {
+            let no_row = || PyIndexError::new_err(format!("the table has no row {row}"));
+            let (chunk, at) = self.index.locate(row).ok_or_else(no_row)?;
             cells.push(chunks[chunk].value(at, true).ok_or_else(changed)?);
         }
         Ok(cells)

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use arrow_array::RecordBatch;
 use arrow_buffer::{ArrowNativeType, ScalarBuffer};
 use arrow_data::ArrayData;
 use arrow_schema::DataType;
@@ -20,14 +19,15 @@ pub struct ChunkIndex {
 }
 
 impl ChunkIndex {
-    pub fn new(chunks: &[RecordBatch]) -> Result<Self> {
-        let (mut starts, mut rows) = (try_vec(chunks.len() + 1)?, 0);
+    /// `sizes` has each chunk's number of rows.
+    pub fn new(sizes: impl ExactSizeIterator<Item = usize>) -> Result<Self> {
+        let (mut starts, mut rows) = (try_vec(sizes.len() + 1)?, 0);
         starts.push(0);
-        starts.extend(chunks.iter().map(|chunk| {
-            rows += chunk.num_rows();
+        starts.extend(sizes.map(|size| {
+            rows += size;
             rows
         }));
-        let shift = (rows / 8).checked_div(chunks.len()).unwrap_or(0).max(1).ilog2();
+        let shift = (rows / 8).checked_div(starts.len() - 1).unwrap_or(0).max(1).ilog2();
         let chunk_of = |row| starts.partition_point(|&start| start <= row) - 1;
         let shortcuts = try_collect((0..rows).step_by(1 << shift).map(chunk_of))?;
         Ok(Self { starts, shortcuts, shift })
@@ -59,6 +59,7 @@ enum Bounds {
     Offsets(ScalarBuffer<i32>),
     LargeOffsets(ScalarBuffer<i64>),
     Fixed { first: usize, size: usize },
+    Ranges(Vec<Range<usize>>),
 }
 
 impl ListIndex {
@@ -83,6 +84,11 @@ impl ListIndex {
         Some((Self { bounds, items: items.len() }, items))
     }
 
+    /// Lists that lie anywhere among so many items.
+    pub fn of_ranges(ranges: Vec<Range<usize>>, items: usize) -> Self {
+        Self { bounds: Bounds::Ranges(ranges), items }
+    }
+
     /// `None` if the offsets have gone out of bounds since they were checked. Arrow's buffers are
     /// meant to be immutable, but may be a NumPy array's or a mapped file's.
     #[inline(always)]
@@ -94,6 +100,7 @@ impl ListIndex {
             Bounds::Offsets(offsets) => between(offsets, list),
             Bounds::LargeOffsets(offsets) => between(offsets, list),
             Bounds::Fixed { first, size } => first + list * size..first + (list + 1) * size,
+            Bounds::Ranges(ranges) => ranges[list].clone(),
         };
         (range.start <= range.end && range.end <= self.items).then_some(range)
     }
@@ -104,7 +111,7 @@ impl ListIndex {
         match &self.bounds {
             Bounds::Offsets(offsets) => prefetch::line(offsets.as_ptr().wrapping_add(list)),
             Bounds::LargeOffsets(offsets) => prefetch::line(offsets.as_ptr().wrapping_add(list)),
-            Bounds::Fixed { .. } => {}
+            Bounds::Fixed { .. } | Bounds::Ranges(_) => {}
         }
     }
 }

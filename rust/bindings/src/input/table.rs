@@ -6,8 +6,8 @@ use numpy::PyReadonlyArray1;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFrozenSet, PyInt, PyList, PyMapping, PySet, PyString, PyType};
 
-use super::arrow::ArrowNumbers;
 pub use super::column::{Column, Content};
+use super::in_place::Numbers;
 use super::pydict::take_in_order;
 use super::row::{as_dict, is_dict_backed};
 use super::value::describe;
@@ -52,7 +52,7 @@ impl<'py> Table<'py> {
     fn of_arrow(batch: &Bound<'py, PyAny>) -> Result<Option<Self>> {
         /// Each column's key, with its position among the numbers or else its cells.
         type Keys<'py> = Vec<(Bound<'py, PyAny>, Bound<'py, PyAny>)>;
-        type Parts<'py> = (Bound<'py, ArrowNumbers>, PyReadonlyArray1<'py, i64>, Keys<'py>);
+        type Parts<'py> = (Numbers<'py>, PyReadonlyArray1<'py, i64>, Keys<'py>);
         let py = batch.py();
         let in_place = py
             .import(intern!(py, "fastcollate.sources.arrow"))?
@@ -61,16 +61,12 @@ impl<'py> Table<'py> {
         else {
             return Ok(None);
         };
-        let (numbers, rows) = (numbers.get(), rows.as_slice().map_err(PyErr::from)?);
+        let rows = rows.as_slice()?;
         let mut table = Self { rows: rows.len(), columns: Vec::new(), is_bare: false };
-        let places = if keys.iter().any(|(_, cells)| cells.is_instance_of::<PyInt>()) {
-            numbers.locate(rows)?
-        } else {
-            Vec::new()
-        };
         for (key, cells) in keys {
             table.columns.push(if cells.is_instance_of::<PyInt>() {
-                Column::of_values(key, numbers.cells(cells.extract()?, &places)?)
+                let cells = numbers.cells(cells.extract()?, &key.str()?.to_string_lossy(), rows)?;
+                Column::of_values(key, cells)
             } else {
                 Column::new(key, snapshot(&cells, "a column")?)
             });

@@ -37,7 +37,8 @@ impl ArrowColumn {
         };
         let chunks =
             try_collect(table.batches.iter().map(|batch| Chunk::new(batch.column(0).to_data())))?;
-        Ok(Self { field: field.clone(), chunks, index: ChunkIndex::new(&table.batches)? })
+        let index = ChunkIndex::new(table.batches.iter().map(arrow_array::RecordBatch::num_rows))?;
+        Ok(Self { field: field.clone(), chunks, index })
     }
 
     /// The number of items in each row, or -1 for a row that is not a list.

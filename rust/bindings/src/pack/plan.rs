@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use fastcollate_core::Error;
 use fastcollate_core::error::{try_collect, try_vec};
 use fastcollate_core::pack::{Interrupt, Pieces, Plan, Strategy, check_length, check_row_count};
+use fastcollate_core::rng::Rng;
 use numpy::{IntoPyArray, PyArray1, PyArrayMethods, PyReadonlyArray1};
 use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::prelude::*;
@@ -19,15 +20,23 @@ const ROWS_WORTH_DETACHING: usize = 1 << 14;
 /// Looking takes the GIL, for which a busy thread makes us wait 5 ms.
 const BETWEEN_LOOKS_FOR_SIGNALS: Duration = Duration::from_millis(50);
 
-/// The plan's indices, its offsets and its count of tokens.
+/// The plan's indices, its offsets and its count of tokens. With a `key`, packs trade rows.
 #[pyfunction]
+#[pyo3(signature = (lengths, capacity, key = None))]
 pub fn plan_packs<'py>(
     lengths: &Bound<'py, PyAny>,
     capacity: u32,
+    key: Option<[u64; 2]>,
 ) -> Result<(Array<'py, i64>, Array<'py, i64>, u64)> {
     let py = lengths.py();
     let lengths = read_lengths(lengths, capacity)?;
-    let plan = search(py, lengths.len(), move |stop| Plan::new(&lengths, capacity, stop))?;
+    let plan = search(py, lengths.len(), move |stop| {
+        let mut plan = Plan::new(&lengths, capacity, stop)?;
+        if let Some(key) = key {
+            plan.exchange(&lengths, capacity, &mut Rng::new(key, [0, 0]), stop)?;
+        }
+        Ok(plan)
+    })?;
     Ok((widened(py, &plan.indices)?, widened(py, &plan.offsets)?, plan.tokens))
 }
 

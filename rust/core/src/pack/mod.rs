@@ -4,6 +4,7 @@
 //! distinct lengths rather than of rows. That leaves time to try two, and keep the better.
 
 mod best_fit;
+mod exchange;
 mod histogram;
 mod interrupt;
 mod least_slack;

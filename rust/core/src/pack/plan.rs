@@ -9,7 +9,7 @@ use super::patterns::{Pattern, Patterns};
 use crate::error::{try_collect, try_vec};
 use crate::{Error, Result};
 
-/// Pack `i` holds the rows `indices[offsets[i]..offsets[i + 1]]`, longest first.
+/// Pack `i` holds the rows `indices[offsets[i]..offsets[i + 1]]`.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Plan {
     pub indices: Vec<u32>,
@@ -40,7 +40,8 @@ pub fn check_row_count(rows: u64) -> Result<usize> {
 }
 
 impl Plan {
-    /// Places every row once, in no more packs than best-fit decreasing uses.
+    /// Places every row once, in no more packs than best-fit decreasing uses. Each pack has
+    /// its longest row first.
     ///
     /// `capacity` is from 1 to 2^31 - 1, and the lengths have passed [`check_length`].
     pub fn new(lengths: &[u32], capacity: u32, interrupt: &mut Interrupt) -> Result<Self> {
