@@ -1,5 +1,5 @@
 # Needs Python 3.11 or later, Rust and make. Everything else is installed under .venv/.
-# `test-pythons` and `lint-workflows` also need micromamba.
+# `test-pythons` and `lint-workflows` also need micromamba, and `test-arm` Debian and rustup.
 PYTHON ?= python3
 PYTHONS ?= 3.10 3.11 3.12 3.13 3.14 3.15 3.14t
 TOOLS := .venv/tools/bin
@@ -7,7 +7,8 @@ INTEGRATIONS := arrow caching frameworks loader packing sources trainer test_gat
 CONDA := micromamba create --yes --override-channels --channel conda-forge
 
 .PHONY: demo test test-pythons test-oldest test-install fuzz lint lint-workflows format bench
-.PHONY: bench-training build wheel clean
+.PHONY: bench-training docs serve-docs build build-bench wheel clean
+.PHONY: test-arm test-arm-core test-arm-python
 .PRECIOUS: .venv/%/.installed .venv/python-%/bin/python
 
 demo: build-demo
@@ -46,6 +47,28 @@ test-oldest: build-oldest
 test-install: wheel
 	scripts/test-install.sh $(PYTHON) dist/*.whl dist/*.tar.gz git+file://$(CURDIR)
 
+test-arm: test-arm-core test-arm-python
+
+ARM := aarch64-unknown-linux-gnu
+test-arm-core test-arm-python: .venv/arm/.installed .venv/zig/.installed
+test-arm-core test-arm-python: export CARGO_ZIGBUILD_PYTHON_PATH := $(CURDIR)/.venv/zig/bin/python
+
+# Only optimized code is vectorized.
+test-arm-core:
+	rustup target add $(ARM)
+	cargo test --release --package fastcollate-core --target $(ARM) \
+		--config 'target.$(ARM).linker="scripts/arm-linker.sh"' \
+		--config 'target.$(ARM).runner=".venv/arm/bin/qemu"'
+
+test-arm-python:
+	rustup target add $(ARM)
+	rm -rf target/wheel-arm
+	$(TOOLS)/maturin build --release --locked --zig --compatibility manylinux2014 --target $(ARM) \
+		--interpreter python3.11 --out target/wheel-arm
+	$(TOOLS)/uv pip install --quiet --python .venv/arm --only-binary :all: --group pytest \
+		--reinstall-package fastcollate target/wheel-arm/*.whl
+	.venv/arm/bin/python -m pytest -q --numpy-only --emulated $(ARGS)
+
 fuzz:
 	$(MAKE) -C fuzz
 
@@ -63,19 +86,27 @@ lint-workflows: .venv/actionlint/bin/actionlint
 	$< -shellcheck $(<D)/shellcheck
 	$(<D)/shellcheck scripts/*.sh
 
+docs: .venv/docs/.installed
+	PATH=$(CURDIR)/.venv/docs/bin:$$PATH mkdocs build
+
+serve-docs: .venv/docs/.installed
+	PATH=$(CURDIR)/.venv/docs/bin:$$PATH mkdocs serve
+
 format: .venv/torch/.installed
 	cargo fmt
 	cargo fmt --manifest-path fuzz/Cargo.toml
 	.venv/torch/bin/ruff check --fix-only
 	.venv/torch/bin/ruff format
 
-bench: build-torch
-	$(TOOLS)/uv pip install --quiet --python .venv/torch --group bench
+bench: build-bench
 	.venv/torch/bin/python -m pytest -q benches --ignore benches/test_training.py \
 		--benchmark-quiet $(ARGS)
 
-bench-training: build-torch
+bench-training: build-bench
 	.venv/torch/bin/python -m pytest -q benches/test_training.py $(ARGS)
+
+build-bench: build-torch
+	$(TOOLS)/uv pip install --quiet --python .venv/torch --group bench
 
 # zig links against glibc 2.17, the oldest that Rust supports, whatever this system has.
 ifeq ($(shell uname),Linux)
@@ -117,6 +148,10 @@ OLDEST := $(addprefix --extra=,torch tensorflow jax trainer arrow datasets cache
 		--resolution lowest --no-emit-package numpy --output-file $(@D)/bounds.txt
 	$(TOOLS)/uv pip install --quiet --compile-bytecode --python $(@D) -r pyproject.toml $(OLDEST) \
 		--constraints $(@D)/bounds.txt --group test
+	touch $@
+
+.venv/arm/.installed: scripts/arm-environment.sh
+	$< $(@D)
 	touch $@
 
 .venv/%/.installed: pyproject.toml $(TOOLS)/uv

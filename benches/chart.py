@@ -1,4 +1,4 @@
-"""Draws the README's chart from the times of one run."""
+"""Draws the README's charts from the figures of one run."""
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -15,26 +15,49 @@ RACES = {
     "masked LM, medium": "masked LM, 64 × 64–512",
     "flattening, medium": "flattening, 64 × 64–512",
 }
+JOBS = {
+    "real text": "classify real text, MiniLM",
+    "classify": "classify, MiniLM",
+    "masked": "masked LM, DistilBERT",
+    "system prompt": "chat with a long system prompt, SmolLM2",
+    "preference": "DPO, SmolLM2",
+    "chat": "chat, SmolLM2",
+    "no waste": "rows with no waste, SmolLM2",
+}
 
 
-def draw(times, path):
+def draw_collation(times, path):
     """`times` has the seconds of each contender, under the title of its race."""
-    figure = Figure(figsize=(8, 3.6), layout="constrained")
-    axes = figure.subplots()
-    for line, title in enumerate(RACES):
+    bars = {}
+    for title, name in RACES.items():
         ours, theirs = times[title][OURS], times[title][THEIRS]
-        bar = axes.barh(line, theirs / ours, height=0.65, color="#c8501e")
         label = f"{theirs / ours:.0f}× ({ours * 1e6:,.0f} µs against {theirs * 1e6:,.0f})"
+        bars[name] = theirs / ours, label
+    _draw("Times faster than transformers, per batch of torch tensors", bars, path)
+
+
+def draw_training(lines, path):
+    """`lines` has the cells of each job in test_training.py's table."""
+    bars = {}
+    for job, name in JOBS.items():
+        gain = float(lines[job]["compact"].removesuffix("×"))
+        bars[name] = gain, f"{gain:.1f}× ({lines[job]['Padding']} padding)"
+    _draw("Times faster than a stock Trainer, per step", bars, path)
+
+
+def _draw(title, bars, path):
+    figure = Figure(figsize=(8, 0.6 + 0.375 * len(bars)), layout="constrained")
+    axes = figure.subplots()
+    for line, (ratio, label) in enumerate(bars.values()):
+        bar = axes.barh(line, ratio, height=0.65, color="#c8501e")
         axes.bar_label(bar, [label], padding=6, fontsize=9)
-    axes.set_yticks(range(len(RACES)), RACES.values())
+    axes.set_yticks(range(len(bars)), bars)
     axes.invert_yaxis()
     axes.set_xlim(0, axes.get_xlim()[1] * 1.5)
     axes.set_xticks([])
     axes.tick_params(left=False)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
-    axes.set_title("Times faster than transformers, per batch of torch tensors", loc="left")
+    axes.set_title(title, loc="left")
     # Text stays text, and a run with the same figures gives the same file.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": OURS}):
-        figure.savefig(
-            path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else {}
-        )
+        figure.savefig(path, metadata={"Date": None, "Creator": None})

@@ -13,7 +13,7 @@ _tables = {}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--chart", type=Path, help="draw test_collators.py's results into this file")
+    parser.addoption("--charts", type=Path, help="draw the README's charts into this folder")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -104,7 +104,11 @@ def pytest_terminal_summary(terminalreporter, config):
                 verdict = "met" if ratio >= targets[name] else "MISSED"
                 line += f"   target {targets[name]:.3g}×: {verdict}"
             terminalreporter.line(line)
-    if path := config.getoption("--chart"):
+    if folder := config.getoption("--charts"):
         import chart
 
-        chart.draw({title: times for title, times, _ in _races}, path)
+        if _races:
+            times = {title: times for title, times, _ in _races}
+            chart.draw_collation(times, folder / "collation.svg")
+        if steps := _tables.get("training steps on cpu"):
+            chart.draw_training(steps, folder / "training.svg")

@@ -1,4 +1,4 @@
-# Fuzzes under AddressSanitizer, on Linux. docs/robustness.md says what each target checks.
+# Fuzzes under AddressSanitizer, on Linux. docs/internals/developing.md says what each target checks.
 PYTHON ?= python3
 SECONDS ?= 600
 TARGETS ?= kernels planner rows arrow tensors

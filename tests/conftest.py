@@ -24,11 +24,20 @@ def pytest_addoption(parser):
         action="store_true",
         help="skip the tests that import a missing optional package, which otherwise fail",
     )
+    parser.addoption(
+        "--emulated", action="store_true", help="skip the tests that can't work under qemu-user"
+    )
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "exhausts_memory: needs a limit on the address space")
     if config.getoption("--numpy-only"):
         config.pluginmanager.import_plugin("numpy_only")
+
+
+def pytest_runtest_setup(item):
+    if item.config.getoption("--emulated") and item.get_closest_marker("exhausts_memory"):
+        pytest.skip("qemu-user ignores a limit on the address space")
 
 
 def _shared(*args):

@@ -1,12 +1,16 @@
-"""The examples, the docstrings and the pages run, and give what they say."""
+"""The examples, the guides, the docstrings and the pages run, and give what they say."""
 
 import ast
 import doctest
 import importlib
+import importlib.metadata
 import importlib.util
 import inspect
 import re
 import runpy
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -48,18 +52,9 @@ def _in_an_empty_directory(tmp_path, monkeypatch):
 PRINTS = {
     "demo": r"masked LM .*×   equal but for the masks",
     "embedding_pairs": "4 of 4 matched",
-    "faster_training": r"(?s)Padding +60%.*stock .* loss (0\.\d{4}).*compact .* loss \1",
     "gather_evaluation": "5 of 5 match",
-    "jax_step": r"loss 0\.[01]",
-    "packed_masked_lm": r"(?s)start at 2.*from 10\.\d to [0-8]\.\d.*stay apart: ",
-    "packing": r"(?s)see each other.*step  0: shape \(4, ",
-    "speech": r"'CAT', 'HORSE', 'OX'",
     "streaming": r"step 40: loss 0\.\d+, packs (99|100)\.\d% full",
-    "tensorflow_keras": r"loss 0\.[0-4]",
     "text_to_model": r"loss 6\.\d+ at the first step, [0-4]\.\d+ at the last",
-    "torch_loader": r"loss 0\.\d+",
-    "trainer": r"(?s)from 10\.\d to [0-8]\.\d.*the same weights",
-    "vision_language": "It sees: red green blue yellow",
 }
 
 
@@ -68,6 +63,48 @@ def test_an_example_runs(path, capsys):
     skip_unless_runnable(read(path))
     runpy.run_path(str(path), run_name="__main__")
     assert re.search(PRINTS[path.stem], capsys.readouterr().out)
+
+
+SCRIPTS = {
+    "switch.py": r"All \d+ batches are equal",
+    "faster.py": r"Padding +60%.*stock: .* loss (0\.\d{4})\ncompact: .* loss \1",
+    "chat.py": r"Answer: Try \w+!",
+    "preferences.py": r"wins in 100% of the pairs",
+    "masked.py": r"stay apart.*from 10\.\d to [0-8]\.\d\. Resumed, the weights are the same: True",
+    "train.py": r"step 20, epoch 0, 2 ranks.*\nstep 30, .* 1 ranks.*step 200, epoch 1, .* loss [0-5]",
+    "images.py": r"It sees: red green blue yellow",
+    "speech.py": r"'HORSE', 'CAT', 'OX'",
+    "fit.py": r"Keras: loss 0\.[0-4]",
+    "step.py": r"\A(Compiling [^\n]*\n){2}JAX: loss 0\.[01]",
+    "own.py": r"0\.5, 0\.0, 0\.0\]\].*\[1, 0, 0, 0, 0\]\].*masked: one two three\n.*\[-1, -1\]\]\]",
+}
+# The scripts of a guide, and then the commands that run them.
+RECIPE = re.compile(r'^(```python title=".*?)^```sh\n(.*?)^```', re.MULTILINE | re.DOTALL)
+SCRIPT = re.compile(r'^```python title="(.*?)"\n(.*?)^```', re.MULTILINE | re.DOTALL)
+RECIPES = [
+    pytest.param(dict(SCRIPT.findall(text)), commands, id=SCRIPT.findall(text)[-1][0])
+    for page in sorted(ROOT.glob("docs/guides/*.md"))
+    for text, commands in RECIPE.findall(read(page))
+]
+PROGRAMS = {"python": [sys.executable], "torchrun": [sys.executable, "-m", "torch.distributed.run"]}
+
+
+@pytest.mark.parametrize(("scripts", "commands"), RECIPES)
+def test_a_guide_works_as_it_is_written(scripts, commands):
+    install, *runs = map(shlex.split, commands.splitlines())
+    extras = importlib.metadata.metadata("fastcollate").get_all("Provides-Extra")
+    assert set(re.findall(r"\w+", install[2])) <= set(extras)
+    skip_unless_runnable("".join(scripts.values()))
+    for name, code in scripts.items():
+        Path(name).write_text(code, encoding="utf-8")
+    printed = ""
+    for program, *arguments in runs:
+        printed += subprocess.check_output([*PROGRAMS[program], *arguments], text=True)
+    assert re.search(SCRIPTS[name], printed, re.DOTALL), printed
+
+
+def test_every_script_is_in_a_guide():
+    assert {recipe.id for recipe in RECIPES} == set(SCRIPTS)
 
 
 def modules_with(text):
@@ -127,8 +164,8 @@ def test_every_public_method_has_a_docstring(name):
     assert sorted(lacking) == []
 
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+BLOCK = re.compile(r"^```([^\n]*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 def on_pages_with(text):

@@ -60,7 +60,7 @@ class ArrowNumbers:
 
 def document_ends(values: Array, eos: int, first: int) -> NDArray[np.int64]: ...
 def slices(
-    values: Array, starts: NDArray[np.int64], ends: NDArray[np.int64], eos: int | None
+    values: Array, bounds: NDArray[np.int64] | int, numbers: NDArray[np.int64], eos: int | None
 ) -> ArrowNumbers: ...
 
 class Marker:

@@ -116,6 +116,7 @@ def run(code):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
 
 
+@pytest.mark.exhausts_memory
 @pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
 def test_a_failed_allocation_is_a_memory_error():
     result = run(

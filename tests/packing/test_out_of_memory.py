@@ -34,6 +34,7 @@ def run(script):
     subprocess.run(command, check=True, timeout=600, env=environment)
 
 
+@pytest.mark.exhausts_memory
 def test_planning_may_run_out_at_any_stage():
     run("""
 rng = np.random.default_rng(0)
@@ -51,6 +52,7 @@ for work in [
 """)
 
 
+@pytest.mark.exhausts_memory
 def test_copying_values_of_any_type_may_run_out():
     pytest.importorskip("pyarrow")
     run("""

@@ -141,6 +141,7 @@ def test_a_bad_capacity_is_named(capacity):
         plan_packing([1], capacity)
 
 
+@pytest.mark.exhausts_memory
 @pytest.mark.skipif(sys.platform != "linux", reason="limits the memory as Linux does")
 def test_the_largest_capacity_needs_little_memory_and_no_other_library():
     script = """

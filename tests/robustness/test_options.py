@@ -19,6 +19,7 @@ def rows_for(name):
     return [row_for(name, ids) for ids in ([7, 8, 9], [7])]
 
 
+@pytest.mark.exhausts_memory
 @capped(*WIDTHS)
 def test_a_width_that_overflows_or_exceeds_the_memory_is_refused(width):
     collators = [
@@ -33,6 +34,7 @@ def test_a_width_that_overflows_or_exceeds_the_memory_is_refused(width):
             make(name, **options)(rows_for(name))
 
 
+@pytest.mark.exhausts_memory
 @capped(2**14, 2**16, 2**22)
 def test_a_square_mask_past_the_memory_is_refused(width):
     for name, options in [
@@ -92,6 +94,7 @@ def test_a_huge_range_of_column_names_is_refused(name):
 SHAPES = {"long": (1, 200_000), "many": (12_000, 2)}
 
 
+@pytest.mark.exhausts_memory
 @capped(*itertools.product(NAMES, SHAPES))
 def test_memory_may_run_out_at_any_step(case):
     """Rust aborts where an ordinary allocation fails, so none may grow with the batch."""

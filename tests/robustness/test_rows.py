@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import pytest
 
 from robustness.capped import capped
 from robustness.collators import NAMES, as_lists, make, row_for
@@ -130,6 +131,7 @@ TOO_LARGE = {
 }
 
 
+@pytest.mark.exhausts_memory
 @capped(*TOO_LARGE)
 def test_a_batch_past_the_memory_is_refused(case):
     # Filling the memory takes a moment, and every collator does it in the same reader.

@@ -1,7 +1,7 @@
 """The cost model: what a stack's forward and backward pass take, from its shape and its device.
 
-Times are in multiply-adds of a large matrix product. docs/architecture.md says how the CPU's were
-measured. Nothing is timed while training, so that a run repeats.
+Times are in multiply-adds of a large matrix product. docs/internals/architecture.md says how the
+CPU's were measured. Nothing is timed while training, so that a run repeats.
 """
 
 from __future__ import annotations

@@ -32,7 +32,7 @@ class RowGroups:
         return len(self.offsets) - 1
 
     def __getitem__(self, number: int) -> Numbers:
-        return self.rows[self.offsets[number] : self.offsets[number + 1]]
+        return self.rows[self.offsets.item(number) : self.offsets.item(number + 1)]
 
     @cached_property
     def checksum(self) -> int:

@@ -52,7 +52,9 @@ class StreamSampler(Sampler):
         ranks = 1 if self._is_sharded else self._settings.world_size
         self._sharing = dataclasses.replace(self._settings, world_size=ranks)
         if self._settings.balance:
-            raise ValueError("balance sorts a whole epoch's batches, so it can't serve a stream")
+            raise ValueError(
+                "balance sorts a whole epoch's batches, so it can't serve a stream; leave it out"
+            )
         self._window = window
         size = window_size("window", window, _default_window(self._sharing))
         self._stream = RowStream(data, size)

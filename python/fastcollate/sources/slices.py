@@ -26,7 +26,7 @@ class Slices:
         """`bounds` is the rows' offsets, or the length of every row."""
         self.values, self.eos_id = np.asarray(values).view(), eos_id
         self.values.flags.writeable = False
-        self.bounds = bounds if isinstance(bounds, int) else np.asarray(bounds)
+        self.bounds = bounds if isinstance(bounds, int) else np.require(bounds, None, "CAE")
         self._is_plain = (
             values.dtype.isnative and values.flags.aligned and values.flags.c_contiguous
         )
@@ -59,7 +59,7 @@ class Slices:
     def in_place(self, numbers: Numbers) -> InPlace | None:
         if not self._is_plain:
             return None
-        table = _native.slices(self.values, *self._ends(numbers), self.eos_id)
+        table = _native.slices(self.values, self.bounds, numbers, self.eos_id)
         return table, np.arange(len(numbers), dtype=np.int64), self._columns
 
     def rows(self, numbers: Numbers) -> list[Row]:
@@ -73,8 +73,10 @@ class Slices:
         return rows if self.eos_id is None else list(map(UserDict, rows))
 
     def view(self, number: int) -> dict[str, Cell]:
-        start, end = self._ends(number)
-        ids = self.values[start:end]
+        if isinstance(bounds := self.bounds, int):
+            ids = self.values[number * bounds : (number + 1) * bounds]
+        else:
+            ids = self.values[bounds[number] : bounds[number + 1]]
         if self.eos_id is None:
             return {"input_ids": ids}
         lengths = np.diff(document_offsets(ids, self.eos_id))
@@ -95,12 +97,6 @@ class Slices:
         offsets = np.repeat(bounds[:-1] - firsts * length, pieces)
         offsets += np.arange(len(offsets), dtype=np.int64) * length
         return Slices(self.values, np.append(offsets, bounds[-1]), self.eos_id)
-
-    def _ends(self, numbers: Any) -> tuple[Any, Any]:
-        """Where one row or several begin and end."""
-        if isinstance(self.bounds, int):
-            return (starts := numbers * self.bounds), starts + self.bounds
-        return self.bounds[numbers], self.bounds[numbers + 1]
 
 
 def document_offsets(values: Array, eos_id: int) -> Numbers:

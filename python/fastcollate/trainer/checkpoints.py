@@ -47,7 +47,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
     def schedule(self, args: TrainingArguments, per_epoch: int) -> tuple[int, int, int] | None:
         """As `PlannedBatches.schedule`, which it first takes to the checkpoint's place."""
         planned, batching = self.latest.planned, self.latest.batching
-        if planned is None or isinstance(planned, PlannedStream) or batching is None:
+        if not isinstance(planned, PlannedBatches) or batching is None:
             return None
         path = self.checkpoint and os.path.join(self.checkpoint, TRAINER_STATE_NAME)
         state = TrainerState.load_from_json(path) if path and os.path.isfile(path) else None
@@ -55,7 +55,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             return planned.schedule(args, Place(Position(0), 0), 0, per_epoch)
         if args.ignore_data_skip:
             return None
-        self._resumed = planned.resume(Entry.of(state), batching, state.global_step)
+        self._resumed = PlannedBatches.resume(planned, Entry.of(state), batching, state.global_step)
         return planned.schedule(args, self._resumed, state.global_step, per_epoch)
 
     def on_train_begin(

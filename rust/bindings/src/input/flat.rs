@@ -49,21 +49,43 @@ pub fn document_ends<'py>(
     Ok(ends.into_pyarray(values.py()))
 }
 
-/// A table of the rows `values[starts[i]:ends[i]]`. With an `eos`, a second column has the lengths
-/// of each row's documents.
+#[derive(FromPyObject)]
+pub enum Bounds<'py> {
+    /// That of every row.
+    Length(usize),
+    Offsets(PyReadonlyArray1<'py, i64>),
+}
+
+impl Bounds<'_> {
+    fn of(&self, row: i64) -> Option<Range<usize>> {
+        let row = usize::try_from(row).ok()?;
+        match self {
+            Self::Length(length) => {
+                Some(row.checked_mul(*length)?..(row + 1).checked_mul(*length)?)
+            }
+            Self::Offsets(offsets) => {
+                let &[start, end] = offsets.as_slice().ok()?.get(row..)?.first_chunk()?;
+                Some(start.try_into().ok()?..end.try_into().ok()?)
+            }
+        }
+    }
+}
+
+/// A table of the rows with these `numbers`. With an `eos`, a second column has the lengths of each
+/// row's documents.
 #[pyfunction]
 pub fn slices(
     values: &Bound<'_, PyUntypedArray>,
-    starts: PyReadonlyArray1<'_, i64>,
-    ends: PyReadonlyArray1<'_, i64>,
+    bounds: Bounds<'_>,
+    numbers: PyReadonlyArray1<'_, i64>,
     eos: Option<&Bound<'_, PyAny>>,
 ) -> Result<ArrowNumbers> {
     let (buffer, dtype) = buffer_of(values)?;
-    let (starts, ends, count) = (starts.as_slice()?, ends.as_slice()?, buffer.len() / dtype.size());
-    let mut ranges = try_vec(starts.len())?;
-    for (row, (&start, &end)) in starts.iter().zip(ends).enumerate() {
-        match (usize::try_from(start), usize::try_from(end)) {
-            (Ok(start), Ok(end)) if start <= end && end <= count => ranges.push(start..end),
+    let (numbers, count) = (numbers.as_slice()?, buffer.len() / dtype.size());
+    let mut ranges = try_vec(numbers.len())?;
+    for (row, &number) in numbers.iter().enumerate() {
+        match bounds.of(number) {
+            Some(range) if range.start <= range.end && range.end <= count => ranges.push(range),
             _ => return Err(Error::Row { row, problem: "its offsets have changed".into() }.into()),
         }
     }

@@ -4,6 +4,7 @@ use fastcollate_core::Error;
 use fastcollate_core::error::try_vec;
 use numpy::PyReadonlyArray1;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyFrozenSet, PyInt, PyList, PyMapping, PySet, PyString, PyType};
 
 pub use super::column::{Column, Content};
@@ -53,10 +54,16 @@ impl<'py> Table<'py> {
         /// Each column's key, with its position among the numbers or else its cells.
         type Keys<'py> = Vec<(Bound<'py, PyAny>, Bound<'py, PyAny>)>;
         type Parts<'py> = (Numbers<'py>, PyReadonlyArray1<'py, i64>, Keys<'py>);
+        static IN_PLACE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let py = batch.py();
-        let in_place = py
-            .import(intern!(py, "fastcollate.sources.arrow"))?
-            .getattr(intern!(py, "in_place"))?;
+        let in_place = if let Some(known) = IN_PLACE.get(py) {
+            known.bind(py).clone()
+        } else {
+            let found = py.import("fastcollate.sources.arrow")?.getattr("in_place")?;
+            // Losing a race to set it stores the same function.
+            let _ = IN_PLACE.set(py, found.clone().unbind());
+            found
+        };
         let Some((numbers, rows, keys)) = in_place.call1((batch,))?.extract::<Option<Parts>>()?
         else {
             return Ok(None);

@@ -39,9 +39,18 @@ pub fn labels_by_id<T: Token>(
 /// Copies the ids of real tokens, whatever their value.
 pub fn labels_by_position<T: Token>(documents: &Documents<T>, ids: &[T], labels: &mut [T]) {
     let Ok(()) = documents.placement.write(labels, 1, T::IGNORE, |_, piece, labels| {
-        labels.copy_from_slice(&ids[piece.place()]);
-        if let Some(attention) = documents.attention {
-            hide(labels, &attention[piece.place()], T::IGNORE);
+        let ids = &ids[piece.place()];
+        match documents.attention {
+            None => labels.copy_from_slice(ids),
+            Some(attention) => vectorized(
+                #[inline(always)]
+                || {
+                    let tokens = ids.iter().zip(&attention[piece.place()]);
+                    for (label, (&id, &flag)) in labels.iter_mut().zip(tokens) {
+                        *label = if flag == T::zeroed() { T::IGNORE } else { id };
+                    }
+                },
+            ),
         }
         Ok::<_, Infallible>(())
     });
