@@ -16,6 +16,7 @@ theme:
   palette:
     primary: deep orange
   features: [content.code.copy, navigation.sections, navigation.tabs]
+extra_css: [site.css]
 
 markdown_extensions:
   - pymdownx.highlight
@@ -43,7 +44,7 @@ plugins:
             show_source: false
 
 nav:
-  - README.md
+  - Home: README.md
   - Guides:
       - guides/switching.md
       - guides/faster-trainer.md

@@ -71,7 +71,7 @@ SCRIPTS = {
     "chat.py": r"Answer: Try \w+!",
     "preferences.py": r"wins in 100% of the pairs",
     "masked.py": r"stay apart.*from 10\.\d to [0-8]\.\d\. Resumed, the weights are the same: True",
-    "train.py": r"step 20, epoch 0, 2 ranks.*\nstep 30, .* 1 ranks.*step 200, epoch 1, .* loss [0-5]",
+    "train.py": r"step 20, epoch 0, 2 ranks.*\nstep 30, .* 1 ranks.*step 200, epoch 1, .* [0-5]\.",
     "images.py": r"It sees: red green blue yellow",
     "speech.py": r"'HORSE', 'CAT', 'OX'",
     "fit.py": r"Keras: loss 0\.[0-4]",

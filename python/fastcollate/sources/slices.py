@@ -26,7 +26,9 @@ class Slices:
         """`bounds` is the rows' offsets, or the length of every row."""
         self.values, self.eos_id = np.asarray(values).view(), eos_id
         self.values.flags.writeable = False
-        self.bounds = bounds if isinstance(bounds, int) else np.require(bounds, None, "CAE")
+        if not isinstance(bounds, int):
+            bounds = np.asarray(np.require(bounds, None, ["C", "A"]))
+        self.bounds = bounds
         self._is_plain = (
             values.dtype.isnative and values.flags.aligned and values.flags.c_contiguous
         )
