@@ -132,6 +132,8 @@ def reads_in_place():
 print(reads_in_place())
 """
 INTERRUPTED = """
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 try:
     with patch.object(ctypes, "CDLL", side_effect=KeyboardInterrupt):
         reads_in_place()

@@ -114,11 +114,12 @@ def test_parts_of_any_kind_are_read_in_place(by, limit, monkeypatch):
     parts = [part(number, 30) for number in range(4)]
     kinds = [flat, datasets.Dataset.from_list, pa.Table.from_pylist, tuple]
     stored = [kind(rows) for kind, rows in zip(kinds, parts, strict=True)]
-    collator = fc.DataCollatorWithFlattening("np") if limit == "packs" else PADDER
+    collator = fc.DataCollatorWithFlattening(return_tensors="np") if limit == "packs" else PADDER
     ours, theirs = (
         Loader(mix(data, [1, 2, 3, 4], by=by), collator, shuffle=True, **LIMITS[limit])
         for data in (stored, parts)
     )
+    next(iter(ours))  # It reads each part's first row, for its columns.
     monkeypatch.delattr(Slices, "rows")
     monkeypatch.delattr("fastcollate.sources.arrow.ArrowSource.rows")
     assert plain(ours) == plain(theirs)
@@ -139,6 +140,17 @@ def test_windows_stay_packs_beside_plain_rows(dtype, kind):
     collator = fc.DataCollatorWithFlattening(return_tensors="np")
     (batch,) = Loader(mix([windows, kind([{"input_ids": [8, 9]}])], [1, 1]), collator, batch_size=2)
     assert batch.position_ids.tolist() == [[0, 1, 2, 0, 0, 1]]
+
+
+def test_bare_tokens_mix_with_a_tokenizers_rows():
+    tokenized = [{"input_ids": [7, 8], "token_type_ids": [0, 1], "attention_mask": [1, 1]}]
+    collator = fc.DataCollatorWithPadding(TOKENIZER, return_tensors="np")
+    (batch,) = Loader(mix([TokenRows([9], [0, 1]), tokenized], [1, 1]), collator, batch_size=2)
+    assert {name: column.tolist() for name, column in batch.items()} == {
+        "input_ids": [[9, 0], [7, 8]],
+        "attention_mask": [[1, 0], [1, 1]],
+        "token_type_ids": [[0, 0], [0, 1]],
+    }
 
 
 @pytest.mark.parametrize("limit", LIMITS)

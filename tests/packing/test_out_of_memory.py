@@ -45,10 +45,11 @@ for work in [
     lambda: plan_packing(common, 2048).indices,
     lambda: _native.plan_pieces(common.view(np.uint64), 1000, "bfd_split")[0],
 ]:
-    spare = 2**18
+    # First without a limit: glibc aborts if it can't allocate a library's thread-local data.
+    expected, spare = work(), 2**18
     while (found := within(spare, work)) is None:
         spare += 2**18
-    assert spare > 2**20 and np.array_equal(found, work())
+    assert spare > 2**20 and np.array_equal(found, expected)
 """)
 
 

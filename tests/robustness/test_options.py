@@ -87,7 +87,7 @@ def test_a_huge_count_that_costs_nothing_is_honoured(count):
 
 @capped("flattening", "default", "padding", "masked")
 def test_a_huge_range_of_column_names_is_refused(name):
-    with pytest.raises((ValueError, MemoryError)):
+    with pytest.raises(ValueError, match="give at most 1,048,576"):
         make(name, columns=range(2**40))([([7],)])
 
 

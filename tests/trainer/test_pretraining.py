@@ -3,7 +3,14 @@
 import numpy as np
 import pytest
 
-from fastcollate import DataCollatorForLanguageModeling, Packed, TokenRows, attach, mix
+from fastcollate import (
+    DataCollatorForLanguageModeling,
+    Packed,
+    TokenRows,
+    attach,
+    check_packing,
+    mix,
+)
 from fastcollate.trainer.versions import transformers_version
 from trainers import (
     broken_and_unbroken,
@@ -77,3 +84,14 @@ def test_a_run_resumes_with_another_accumulation(before, after, tmp_path):
     second.train(f"{tmp_path}/checkpoint-3")
     assert row_numbers(batches[: 3 * before] + rest) == row_numbers(batches)
     assert second.state.global_step == second.state.max_steps
+
+
+@pytest.mark.filterwarnings("ignore:without flash attention")
+def test_a_mixture_of_windows_and_tokenizer_rows_is_packed_and_checked(tmp_path):
+    parts = [
+        TokenRows.windows(VALUES, 16, eos_id=EOS),
+        rows(20, attention_mask=lambda ids: [1] * len(ids)),
+    ]
+    trainer = attach(build(tmp_path, "LlamaForCausalLM", causal(), mix(parts, [1, 1])), pack=48)
+    assert check_packing(trainer)
+    assert len(losses(trainer)) == len(trainer.get_train_dataloader())

@@ -88,7 +88,12 @@ def is_left(option: str, side: str) -> bool:
     return bool(side == "left")
 
 
+_MOST_FIELDS = 2**20
+
+
 def field_names(fields: Sequence[str], option: str = "columns") -> Sequence[str]:
+    if len(fields) > _MOST_FIELDS:
+        raise ValueError(f"{option} has {len(fields):,} names; give at most {_MOST_FIELDS:,}")
     if isinstance(fields, str) or len(set(fields)) < len(fields):
         raise ValueError(f"{option} must be a sequence of different names, not {fields!r}")
     return list(fields)

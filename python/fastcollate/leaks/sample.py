@@ -92,7 +92,9 @@ def of_trainer(trainer: Trainer) -> Sample:
     """The stored rows say where the documents are. The collator gets what the trainer leaves."""
     loader = trainer.get_train_dataloader()
     dataset = trainer.train_dataset
-    if hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"):
+    if hasattr(dataset, "_first_rows"):  # A mixture has no row numbers.
+        stored = list(dataset._first_rows(_ROWS_READ))
+    elif hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"):
         stored = [dataset[at] for at in range(min(len(dataset), _ROWS_READ))]
     else:
         stored = list(islice(dataset, _ROWS_READ))

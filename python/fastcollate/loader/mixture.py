@@ -140,6 +140,12 @@ class Mixture:
             raise IndexError(f"part {parts[outside[0]]} has no row {rows[outside[0]]}")
         return self._source.take(starts[parts] + rows)
 
+    def _first_rows(self, count: int) -> list[Row]:
+        """About so many rows that stand for the mixture, from all its parts in turn."""
+        sizes = {at: len(part) for at, part in enumerate(self._source.parts) if self._weights[at]}
+        rows = range(-(-count // len(sizes)))
+        return self.__getitems__([(at, row) for row in rows for at in sizes if row < sizes[at]])
+
     def _keys(self, numbers: Numbers) -> list[tuple[int, int]]:
         parts, rows = self._source.locate(numbers)
         return list(zip(parts.tolist(), rows.tolist(), strict=True))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -14,7 +15,12 @@ from fastcollate.sources.arrow_rows import ArrowRows, InPlace, Part
 from fastcollate.sources.indexed import cell_of
 from fastcollate.sources.source import Identity, Lengths, Numbers, Source, TokenColumn
 
-_PACKED = "seq_lengths"
+# What a row of so many tokens means by lacking a column.
+_IMPLIED: dict[str, Callable[[int], Cell]] = {
+    "attention_mask": lambda tokens: np.ones(tokens, np.int64),
+    "token_type_ids": lambda tokens: np.zeros(tokens, np.int64),
+    "seq_lengths": lambda tokens: [tokens],
+}
 
 
 class JoinedSource:
@@ -35,9 +41,20 @@ class JoinedSource:
         parts, own = self.locate(numbers)
         # In the order of their first rows, which decides the order of the columns.
         places = {part: (parts == part).nonzero()[0] for part in dict.fromkeys(parts.tolist())}
-        taken = [self.parts[part].take(own[at]) for part, at in places.items()]
+        taken = [
+            _completed(self.parts[part].take(own[at]), self._implied[part])
+            for part, at in places.items()
+        ]
         order = np.concatenate([*places.values(), numbers[:0]]).argsort()
         return ArrowRows(_Taken(taken, order), numbers)
+
+    @cached_property
+    def _implied(self) -> list[list[str]]:
+        """For each part, the columns to add to its rows because another part has them."""
+        firsts = [part.take(np.zeros(1, np.int64))[0] if len(part) else None for part in self.parts]
+        names = [set(row) if isinstance(row, Mapping) else set() for row in firsts]
+        wanted = [name for name in _IMPLIED if any(name in own for own in names)]
+        return [[n for n in wanted if n not in own and "input_ids" in own] for own in names]
 
     def lengths(self, columns: Sequence[TokenColumn]) -> list[Lengths]:
         measured = []
@@ -66,10 +83,13 @@ def _join(parts: Sequence[Lengths]) -> Lengths:
     return Lengths(longest, np.concatenate([np.broadcast_arrays(*part)[1] for part in parts]))
 
 
-def _absent(name: str, row: Row) -> Cell:
-    """For a column that only other parts have. Beside packs, a row is a pack of one document."""
-    ids = cell_of(row, "input_ids", None) if name == _PACKED else None
-    return None if ids is None else [int(np.size(ids))]
+def _completed(rows: list[Row], names: Sequence[str]) -> list[Row]:
+    if not names:
+        return rows
+    return [
+        {**row, **{n: _IMPLIED[n](np.size(row["input_ids"])) for n in names if n not in row}}
+        for row in rows
+    ]
 
 
 class _Taken:
@@ -79,14 +99,7 @@ class _Taken:
         self._parts, self._order = parts, order
 
     def rows(self, _numbers: Numbers) -> list[Row]:
-        rows = self._in_order([row for part in self._parts for row in part])
-        if not any(isinstance(row, Mapping) and _PACKED in row for row in rows):
-            return rows
-        is_plain = [isinstance(row, Mapping) and _PACKED not in row for row in rows]
-        return [
-            {**row, _PACKED: _absent(_PACKED, row)} if plain else row
-            for row, plain in zip(rows, is_plain, strict=True)
-        ]
+        return self._in_order([row for part in self._parts for row in part])
 
     def in_place(self, _numbers: Numbers) -> InPlace | None:
         found = [rows.in_place() if isinstance(rows, ArrowRows) else None for rows in self._parts]
@@ -108,7 +121,7 @@ class _Taken:
         columns: list[tuple[str, int | list[Cell]]] = []
         for name in dict.fromkeys(name for table in tables for name in table):
             cells = [
-                table[name] if name in table else [_absent(name, row) for row in rows]
+                table[name] if name in table else [None] * len(rows)
                 for table, rows in zip(tables, self._parts, strict=True)
             ]
             if len(lists := [own for own in cells if isinstance(own, list)]) == len(cells):
