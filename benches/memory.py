@@ -15,8 +15,8 @@ def private_bytes():
 
 
 def in_new_process(function, *arguments):
-    """So that it reuses no memory that an earlier call has freed."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+    """So that it reuses no memory that an earlier call has freed. A fork would inherit Arrow's."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(function, *arguments).result()
 
 
