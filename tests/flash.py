@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+import pytest
 import torch
 from transformers import modeling_flash_attention_utils as dispatch
 
@@ -37,6 +38,8 @@ def attend_apart(
 
 def use_flash(model, monkeypatch):
     """Fails the test if a mask reaches the kernel's caller that it would index out of bounds."""
+    if not hasattr(dispatch, "_lazy_imports"):
+        pytest.skip("this transformers binds its flash attention kernels at import")
     unpad = dispatch._upad_input
 
     def checked(q, k, v, mask, *args, **kwargs):

@@ -119,6 +119,8 @@ def windowed():
 
 
 def hybrid():
+    if not hasattr(transformers, "Lfm2ForCausalLM"):
+        pytest.skip("this transformers has no LFM2")
     layers = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}
     return sharp("Lfm2ForCausalLM", num_key_value_heads=2, block_multiple_of=8, **layers)
 

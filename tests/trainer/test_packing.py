@@ -9,6 +9,7 @@ import transformers
 
 import fastcollate
 from fastcollate import DataCollatorWithFlattening, Packed, attach, pack_dataset
+from fastcollate.trainer.versions import transformers_version
 from flash import use_flash
 from trainers import DESCENT, build, losses, masking, model, rows, tokenizer, watch, weights
 
@@ -101,6 +102,9 @@ def test_the_packed_loss_is_the_padded_one_by_hand_and_through_attach(run, capac
     reshape = None
     if not IS_5 and "bert" in name.lower():
         options, reshape = options | {"block_mask": "bidirectional"}, lambda mask: mask[:, 0] == 0
+    if transformers_version() < (4, 57) and run == "gpt2":
+        # It finds no boundaries in the positions.
+        options = {"block_mask": "causal"}
     layout = Packed(capacity=capacity, **options)
     assert loss(trainer.model, collator, list(data), layout, reshape) == pytest.approx(
         loss(trainer.model, collator, list(data))

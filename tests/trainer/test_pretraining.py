@@ -53,12 +53,17 @@ def test_a_trainer_keeps_the_documents_of_a_window_apart(attached, tmp_path):
     assert sum(len(batch["input_ids"]) for batch in batches) == len(data)
 
 
+resumes_exactly = pytest.mark.skipif(
+    transformers_version() < (4, 57), reason="its Trainer resumes inexactly"
+)
+
+
 def mixture(**options):
     data = rows(60)
     return mix([data.select(range(6)), list(data)[6:]], [1, 3], **options)
 
 
-@pytest.mark.skipif(transformers_version() < (4, 57), reason="its Trainer resumes inexactly")
+@resumes_exactly
 @pytest.mark.parametrize("run", ["max_tokens", "pack"])
 def test_a_mixture_goes_on_with_other_rows_in_each_epoch_and_resumes_exactly(run, tmp_path):
     batches, unbroken, resumed = broken_and_unbroken(
@@ -76,7 +81,9 @@ def test_a_mixture_needs_a_budget(tmp_path):
     assert attach(trainer, max_tokens=40).train().global_step == 30
 
 
-@pytest.mark.parametrize(("before", "after"), [(1, 4), (4, 1), (3, 2)])
+@pytest.mark.parametrize(
+    ("before", "after"), [pytest.param(1, 4, marks=resumes_exactly), (4, 1), (3, 2)]
+)
 def test_a_run_resumes_with_another_accumulation(before, after, tmp_path):
     first, batches = resumable(tmp_path, "dataset", gradient_accumulation_steps=before)
     first.train()

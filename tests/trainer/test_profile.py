@@ -74,12 +74,14 @@ def test_it_changes_nothing(collator, attached, tmp_path):
         return trainer if attached is None else attach(trainer, **attached)
 
     trainer = make()
-    generator = torch.get_rng_state()
+    # The process has one such state, in which an earlier run may have left its loader.
+    generator, state = torch.get_rng_state(), trainer.accelerator.gradient_state
+    active = state.active_dataloader
     profile(trainer)
     assert torch.equal(generator, torch.get_rng_state())
     assert not any(part.training for part in trainer.model.modules())
     assert not trainer.model.is_gradient_checkpointing
-    assert not trainer.accelerator.gradient_state.in_dataloader
+    assert state.active_dataloader is active
     assert np.array_equal(trained(trainer)[0], trained(make())[0])
 
 
