@@ -99,7 +99,11 @@ def test_a_guide_works_as_it_is_written(scripts, commands):
         Path(name).write_text(code, encoding="utf-8")
     printed = ""
     for program, *arguments in runs:
-        printed += subprocess.check_output([*PROGRAMS[program], *arguments], text=True)
+        ended = subprocess.run([*PROGRAMS[program], *arguments], capture_output=True, text=True)
+        assert ended.returncode == 0, ended.stderr
+        # Our warnings point at the caller's line.
+        assert not re.findall(rf"/{name}:\d+: \w*Warning.*", ended.stderr)
+        printed += ended.stdout
     assert re.search(SCRIPTS[name], printed, re.DOTALL), printed
 
 
