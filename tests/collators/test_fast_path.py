@@ -73,7 +73,7 @@ def compare_both_ways(cases):
     """`cases` draws rows and a maker of collators. A dozen must take the fast path."""
     taken = []
 
-    @settings(max_examples=150)
+    @settings(max_examples=400)
     @given(cases)
     def compare(case):
         rows, make = case
