@@ -25,7 +25,7 @@ def pytest_addoption(parser):
         help="skip the tests that import a missing optional package, which otherwise fail",
     )
     parser.addoption(
-        "--emulated", action="store_true", help="skip the tests that can't work under qemu-user"
+        "--emulated", action="store_true", help="allow for qemu-user's speed and its limits"
     )
 
 

@@ -24,11 +24,12 @@ def capped(*cases):
     """Makes a test of `check(case)`, which gets a process for each case, under the caps."""
 
     def decorate(check):
-        def test():
+        def test(pytestconfig):
             if sys.platform != "linux":
                 pytest.skip("only Linux enforces a cap on memory")
             server = _server()
-            print(Path(check.__code__.co_filename).stem, check.__name__, file=server.stdin)
+            seconds = CPU_SECONDS * (5 if pytestconfig.getoption("--emulated") else 1)
+            print(Path(check.__code__.co_filename).stem, check.__name__, seconds, file=server.stdin)
             try:
                 failures = json.loads(server.stdout.readline())
             except BaseException:
@@ -65,17 +66,17 @@ def _server():
 
 def _serve():
     warnings.simplefilter("ignore")
-    for module, name in map(str.split, sys.stdin):
+    for module, name, seconds in map(str.split, sys.stdin):
         test, failures = getattr(import_module(f"robustness.{module}"), name), []
         for case in test.cases:
             with tempfile.TemporaryFile("w+", errors="replace") as log:
-                if code := _in_child(functools.partial(test.check, case), log):
+                if code := _in_child(functools.partial(test.check, case), log, int(seconds)):
                     log.seek(0)
                     failures.append(f"{case!r}: exit code {code}\n{log.read()[-3000:]}")
         print(json.dumps(failures), flush=True)
 
 
-def _in_child(work, log):
+def _in_child(work, log, seconds):
     import resource
 
     if child := os.fork():
@@ -84,7 +85,7 @@ def _in_child(work, log):
     os.dup2(log.fileno(), 2)
     try:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
+        resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds))
         signal.alarm(WALL_SECONDS)
         with room_for(ROOM):
             work()
