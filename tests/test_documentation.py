@@ -102,7 +102,7 @@ def test_a_guide_works_as_it_is_written(scripts, commands):
         ended = subprocess.run([*PROGRAMS[program], *arguments], capture_output=True, text=True)
         assert ended.returncode == 0, ended.stderr
         # Our warnings point at the caller's line.
-        assert not re.findall(rf"/{name}:\d+: \w*Warning.*", ended.stderr)
+        assert not re.findall(rf"/(?:{'|'.join(scripts)}):\d+: \w*Warning.*", ended.stderr)
         printed += ended.stdout
     assert re.search(SCRIPTS[name], printed, re.DOTALL), printed
 
