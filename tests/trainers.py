@@ -5,15 +5,23 @@ import gc
 import os
 
 import numpy as np
+import pytest
 import tokenizers
 import torch
 import transformers
 from datasets import Dataset
 
 from fastcollate import DataCollatorForLanguageModeling, DataCollatorWithFlattening, attach, mix
+from fastcollate.trainer.versions import transformers_version
 
 SPECIAL = {"pad_token": "<pad>", "eos_token": "<eos>", "mask_token": "<mask>"}
 FIRST_WORD, VOCABULARY = len(SPECIAL), 100
+
+IS_5 = transformers_version() >= (5,)
+needs_5 = pytest.mark.skipif(not IS_5, reason="needs a model of transformers 5")
+resumes_exactly = pytest.mark.skipif(
+    transformers_version() < (4, 57), reason="its Trainer resumes inexactly"
+)
 
 
 @functools.cache

@@ -14,10 +14,7 @@ from fastcollate import Packed, check_packing
 
 torch = pytest.importorskip("torch")
 from flash import use_flash  # noqa: E402
-from trainers import build, masking, model, rows, tokenizer  # noqa: E402
-
-IS_5 = int(transformers.__version__[0]) >= 5
-needs_5 = pytest.mark.skipif(not IS_5, reason="needs a model of transformers 5")
+from trainers import build, masking, model, needs_5, rows, tokenizer  # noqa: E402
 
 
 def followed(model, collator, **options):

@@ -11,10 +11,20 @@ import fastcollate
 from fastcollate import DataCollatorWithFlattening, Packed, attach, pack_dataset
 from fastcollate.trainer.versions import transformers_version
 from flash import use_flash
-from trainers import DESCENT, build, losses, masking, model, rows, tokenizer, watch, weights
+from trainers import (
+    DESCENT,
+    IS_5,
+    build,
+    losses,
+    masking,
+    model,
+    needs_5,
+    rows,
+    tokenizer,
+    watch,
+    weights,
+)
 
-IS_5 = int(transformers.__version__[0]) >= 5
-needs_5 = pytest.mark.skipif(not IS_5, reason="needs a model of transformers 5")
 ONE_STEP = {"gradient_accumulation_steps": 99, **DESCENT}
 BERT, LLAMA, MODERN = "BertForMaskedLM", "LlamaForCausalLM", "ModernBertForMaskedLM"
 

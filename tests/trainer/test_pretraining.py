@@ -11,13 +11,13 @@ from fastcollate import (
     check_packing,
     mix,
 )
-from fastcollate.trainer.versions import transformers_version
 from trainers import (
     broken_and_unbroken,
     build,
     losses,
     masking,
     resumable,
+    resumes_exactly,
     row_numbers,
     rows,
     tokenizer,
@@ -51,11 +51,6 @@ def test_a_trainer_keeps_the_documents_of_a_window_apart(attached, tmp_path):
     for batch in batches:
         assert (batch["position_ids"][:, 1:] == 0).equal(batch["input_ids"][:, :-1] == EOS)
     assert sum(len(batch["input_ids"]) for batch in batches) == len(data)
-
-
-resumes_exactly = pytest.mark.skipif(
-    transformers_version() < (4, 57), reason="its Trainer resumes inexactly"
-)
 
 
 def mixture(**options):

@@ -7,8 +7,16 @@ import pytest
 
 import fastcollate
 from fastcollate import attach
-from fastcollate.trainer.versions import transformers_version
-from trainers import RUNS, broken_and_unbroken, build, masking, rows, tokenizer, weights
+from trainers import (
+    RUNS,
+    broken_and_unbroken,
+    build,
+    masking,
+    resumes_exactly,
+    rows,
+    tokenizer,
+    weights,
+)
 
 ACCUMULATED = {"gradient_accumulation_steps": 2}
 CASES = {
@@ -25,7 +33,7 @@ CASES = {
 }
 
 
-@pytest.mark.skipif(transformers_version() < (4, 57), reason="its Trainer resumes inexactly")
+@resumes_exactly
 @pytest.mark.parametrize("case", CASES)
 def test_a_resumed_run_ends_with_the_same_weights(case, tmp_path):
     run, data, options = CASES[case]
