@@ -1,4 +1,4 @@
-"""Where the release's results lie, and the forms in which batches are compared with them."""
+"""Where the releases' results lie, and the forms in which batches are compared with them."""
 
 import hashlib
 import json
@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-FOLDER = Path(__file__).with_name("version-1")
+FOLDER, FOLDER_2 = (Path(__file__).with_name(f"version-{number}") for number in (1, 2))
 
 
-def read(name):
-    return json.loads((FOLDER / f"{name}.json").read_text(encoding="utf-8"))
+def read(name, folder=FOLDER):
+    return json.loads((folder / f"{name}.json").read_text(encoding="utf-8"))
 
 
 def spelled(batch):

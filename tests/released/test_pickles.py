@@ -10,14 +10,15 @@ import pytest
 import fastcollate as fc
 from released.inputs import Tokenizer
 from released.pickles import CLASSES, COLLATORS, ROWS, next_batch
-from released.stored import FOLDER, read, spelled
+from released.stored import FOLDER, FOLDER_2, read, spelled
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*returns no attention_mask")
 BATCHES = read("pickles")
+in_each_release = pytest.mark.parametrize("folder", [FOLDER, FOLDER_2], ids=["1", "2"])
 
 
-def load(name):
-    return pickle.loads((FOLDER / "pickles" / f"{name}.pickle").read_bytes())
+def load(name, folder=FOLDER):
+    return pickle.loads((folder / "pickles" / f"{name}.pickle").read_bytes())
 
 
 def pickled_again(collator):
@@ -58,17 +59,19 @@ def test_a_released_collator_that_has_warned_does_not_warn_again():
         load("whole_word_mask")(ROWS)
 
 
-def test_a_released_batch_keeps_its_columns_and_attributes():
-    batch = load("batch")
+@in_each_release
+def test_a_released_batch_keeps_its_columns_and_attributes(folder):
+    batch = load("batch", folder)
     assert type(batch) is fc.Batch
     assert (spelled(batch), batch.source) == (BATCHES["batch"], "train")
 
 
-def test_a_batch_saved_by_torch_loads_with_weights_only():
+@in_each_release
+def test_a_batch_saved_by_torch_loads_with_weights_only(folder):
     torch = pytest.importorskip("torch")
     # The release makes `Batch` known to torch when it first collates.
     fc.DataCollatorWithPadding(Tokenizer())(ROWS)
-    batch = torch.load(FOLDER / "pickles" / "batch.pt", weights_only=True)
+    batch = torch.load(folder / "pickles" / "batch.pt", weights_only=True)
     assert type(batch) is fc.Batch
     assert all(type(column) is torch.Tensor for column in batch.values())
     assert spelled({name: column.numpy() for name, column in batch.items()}) == BATCHES["batch"]

@@ -23,13 +23,13 @@ from released.inputs import Tokenizer
 from released.stored import FOLDER, spelled
 
 
-def write_json(name, cases):
+def write_json(name, cases, folder=FOLDER):
     """One case to a line."""
     lines = (
         f"{json.dumps(case)}: {json.dumps(value, separators=(',', ':'))}"
         for case, value in cases.items()
     )
-    (FOLDER / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+    (folder / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
 
 
 def write_masks():
@@ -100,14 +100,14 @@ def write_loaders():
     write_json("passages", {"state": loader.state_dict(), "seen": seen})
 
 
-def write_checkpoints():
+def write_checkpoints(folder=FOLDER):
     results = {}
     for run in checkpoints.RUNS:
         with tempfile.TemporaryDirectory() as name:
             batches = checkpoints.train(run, Path(name))
             entry = checkpoints.read_state(Path(name))["stateful_callbacks"]["fastcollate"]
         results[run] = {"entry": entry, "later": batches[checkpoints.STEP :]}
-    write_json("checkpoints", results)
+    write_json("checkpoints", results, folder)
 
 
 def write_caches():
