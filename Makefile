@@ -6,8 +6,8 @@ TOOLS := .venv/tools/bin
 INTEGRATIONS := arrow caching frameworks loader packing sources trainer test_gathering.py test_ray.py
 CONDA := micromamba create --yes --override-channels --channel conda-forge
 
-.PHONY: demo test test-pythons test-oldest test-install fuzz lint lint-workflows format bench
-.PHONY: bench-training docs serve-docs build build-bench wheel clean
+.PHONY: demo test test-fast test-pythons test-oldest test-install fuzz lint lint-workflows format
+.PHONY: bench bench-training docs serve-docs build build-bench wheel clean
 .PHONY: test-arm test-arm-core test-arm-python
 .PRECIOUS: .venv/%/.installed .venv/python-%/bin/python
 
@@ -20,6 +20,16 @@ test: build-torch build-tf .venv/transformers-4/.installed
 	.venv/tf/bin/python -m pytest -q -n 2
 	PYTHONPATH=$(CURDIR)/.venv/transformers-4 .venv/torch/bin/python -m pytest -q -n 2 \
 		-p no:huggingface_hub tests/trainer --ignore tests/trainer/test_trl.py
+
+# Runs the Python source in place, so only a change to the Rust source builds anything.
+test-fast: .venv/torch/.installed target/in-place
+	PYTHONPATH=$(CURDIR)/python .venv/torch/bin/python -m pytest -q -n 2 -m 'not slow' $(ARGS)
+
+target/in-place: Cargo.lock $(shell find rust -type f) | $(TOOLS)/uv
+	$(MAKE) build-torch
+	$(TOOLS)/python -m zipfile --extract target/wheel/*.whl target/wheel/unpacked
+	mv target/wheel/unpacked/fastcollate/_native*.so python/fastcollate/
+	touch $@
 
 test-pythons: $(PYTHONS:%=test-python-%)
 

@@ -17,11 +17,11 @@ RACES = {
 }
 JOBS = {
     "real text": "classify real text, MiniLM",
-    "classify": "classify, MiniLM",
     "masked": "masked LM, DistilBERT",
     "system prompt": "chat with a long system prompt, SmolLM2",
-    "preference": "DPO, SmolLM2",
-    "chat": "chat, SmolLM2",
+    "GSM8K three-shot": "SFT on three-shot GSM8K, SmolLM2",
+    "GSM8K pairs": "DPO on GSM8K, SmolLM2",
+    "GSM8K chats": "GSM8K chats, SmolLM2",
     "no waste": "rows with no waste, SmolLM2",
 }
 
@@ -41,7 +41,10 @@ def draw_training(lines, path):
     bars = {}
     for job, name in JOBS.items():
         gain = float(lines[job]["compact"].removesuffix("×"))
-        bars[name] = gain, f"{gain:.1f}× ({lines[job]['Padding']} padding)"
+        bars[name] = (
+            gain,
+            f"{gain:.1f}× ({lines[job]['Unique']} of the positions are unique tokens)",
+        )
     _draw("Times faster than a stock Trainer, per step", bars, path)
 
 

@@ -1,6 +1,6 @@
 """Training jobs with real models, on which contenders take their steps in turn.
 
-python benches/training_jobs.py classify cpu stock compact
+python benches/training_jobs.py classify stock compact
 """
 
 import json
@@ -9,17 +9,21 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from unittest import mock
 
 import numpy as np
 import torch
 import transformers
 from datasets import Dataset
-from transformers.trainer_pt_utils import LengthGroupedSampler
+from torch.overrides import TorchFunctionMode
 
 import fastcollate
-from fastcollate.compaction.proof import Proof
+import gsm8k
+from fastcollate.compaction import check
+from unique import unique_tokens
 
 MINILM, DISTILBERT = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilbert-base-uncased"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -66,113 +70,119 @@ def _paragraph(rng, tokenizer):
     return {"input_ids": tokenizer(text, truncation=True).input_ids, "labels": int(">>>" in text)}
 
 
+def _drawn(row):
+    def rows(count, tokenizer):
+        rng = np.random.default_rng(0)
+        return [row(rng, tokenizer) for _ in range(count)]
+
+    return rows
+
+
 @dataclass(frozen=True)
 class Job:
     model: str
-    head: str
-    row: object
+    # A head for a `Trainer`, or one of trl's trainers.
+    kind: str
+    rows: object
     batch_size: int
     steps: int
     target: float | None = None
 
 
 JOBS = {
-    "classify": Job(MINILM, "SequenceClassification", _classes, 32, 6, 3.0),
-    "masked": Job(DISTILBERT, "MaskedLM", _text, 16, 4, 3.0),
-    "chat": Job(SMOLLM, "CausalLM", _chat(24), 8, 4, 1.6),
-    "preference": Job(SMOLLM, "CausalLM", _pair, 4, 3, 1.6),
-    "system prompt": Job(SMOLLM, "CausalLM", _chat(500), 4, 2),
-    "real text": Job(MINILM, "SequenceClassification", _paragraph, 32, 6),
-    "no waste": Job(SMOLLM, "CausalLM", _even, 4, 8, 0.97),
+    "classify": Job(MINILM, "SequenceClassification", _drawn(_classes), 32, 4),
+    "real text": Job(MINILM, "SequenceClassification", _drawn(_paragraph), 32, 4),
+    "masked": Job(DISTILBERT, "MaskedLM", _drawn(_text), 16, 3),
+    "chat": Job(SMOLLM, "CausalLM", _drawn(_chat(24)), 8, 3),
+    "system prompt": Job(SMOLLM, "CausalLM", _drawn(_chat(500)), 4, 2),
+    "preference": Job(SMOLLM, "DPO", _drawn(_pair), 4, 2),
+    "no waste": Job(SMOLLM, "CausalLM", _drawn(_even), 4, 8, 0.98),
+    "GSM8K chats": Job(SMOLLM, "CausalLM", gsm8k.chats, 8, 2),
+    "GSM8K pairs": Job(SMOLLM, "DPO", gsm8k.pairs, 4, 2),
+    "GSM8K groups": Job(SMOLLM, "CausalLM", gsm8k.groups, 8, 1),
+    "GSM8K three-shot": Job(SMOLLM, "SFT", gsm8k.three_shot, 8, 1, 3.0),
 }
-CONTENDERS = ("stock", "compact", "group_by_length", "batch_rebalance")
+CONTENDERS = ("stock", "compact", "batch_rebalance")
 
 
-def build(name, contender, folder, device="cpu"):
-    job, rng = JOBS[name], np.random.default_rng(0)
+def build(name, contender, folder):
+    job = JOBS[name]
     transformers.set_seed(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
-    kind = getattr(transformers, f"AutoModelFor{job.head}")
-    model = kind.from_pretrained(job.model, dtype=torch.float32)
-    steps = job.steps * (1 if device == "cpu" else 25)
-    is_grouped = contender == "group_by_length"
-    rows = [job.row(rng, tokenizer) for _ in range((200 if is_grouped else steps) * job.batch_size)]
-    rows = Dataset.from_list(_some_grouped(rows, job.batch_size, steps) if is_grouped else rows)
+    head = "CausalLM" if job.kind in ("DPO", "SFT") else job.kind
+    model = getattr(transformers, f"AutoModelFor{head}").from_pretrained(job.model, dtype="float32")
+    rows = Dataset.from_list(job.rows(job.steps * job.batch_size, tokenizer))
     # Rebalancing moves rows between the batches of a step, so it needs several.
     accumulated = 4 if contender == "batch_rebalance" else 1
     options = {"per_device_train_batch_size": job.batch_size // accumulated, "num_train_epochs": 1}
-    options |= {"gradient_accumulation_steps": accumulated}
-    options |= {"use_cpu": device == "cpu", "bf16": device != "cpu", "report_to": []}
-    options |= {
-        "save_strategy": "no",
-        "disable_tqdm": True,
-        "dataloader_pin_memory": device != "cpu",
-    }
-    if contender in CONTENDERS[2:]:
-        options["train_sampling_strategy"] = "sequential" if is_grouped else contender
-    if name == "preference":
-        trainer = _for_preferences(model, tokenizer, rows, folder, options)
+    options |= {"gradient_accumulation_steps": accumulated, "use_cpu": True, "bf16": False}
+    options |= {"save_strategy": "no", "report_to": [], "disable_tqdm": True}
+    options |= {"dataloader_pin_memory": False}
+    if contender == "batch_rebalance":
+        options["train_sampling_strategy"] = contender
+    if job.kind in ("DPO", "SFT"):
+        trainer = _of_trl(job.kind, model, tokenizer, rows, folder, options)
     else:
         collator = {
             "SequenceClassification": transformers.DataCollatorWithPadding,
             "MaskedLM": transformers.DataCollatorForLanguageModeling,
             "CausalLM": transformers.DataCollatorForSeq2Seq,
-        }[job.head](tokenizer)
+        }[job.kind](tokenizer)
         arguments = transformers.TrainingArguments(folder, **options)
         trainer = transformers.Trainer(model, arguments, collator, rows)
     trainer.remove_callback(transformers.PrinterCallback)
     return fastcollate.attach(trainer, compact=True) if contender == "compact" else trainer
 
 
-def _some_grouped(rows, size, steps):
-    """`group_by_length` sorts 50 batches at a time, and in a short epoch next to none. So it gets a
-    long one, of whose batches these are evenly spread in width.
-    """
-    order = list(LengthGroupedSampler(size, lengths=[len(row["input_ids"]) for row in rows]))
-    batches = [[rows[n] for n in order[at : at + size]] for at in range(0, len(order), size)]
-    batches.sort(key=lambda batch: max(len(row["input_ids"]) for row in batch))
-    chosen = (np.arange(steps) + 0.5) * len(batches) // steps
-    return [row for at in chosen for row in batches[int(at)]]
-
-
-def _for_preferences(model, tokenizer, rows, folder, options):
+def _of_trl(kind, model, tokenizer, rows, folder, options):
     import trl
 
-    class DPOTrainer(trl.DPOTrainer):
+    class Trainer(getattr(trl, f"{kind}Trainer")):
         def _prepare_dataset(self, dataset, *_):
             return dataset
 
-    arguments = trl.DPOConfig(folder, gradient_checkpointing=False, **options)
-    return DPOTrainer(model, None, arguments, train_dataset=rows, processing_class=tokenizer)
+    arguments = getattr(trl, f"{kind}Config")(folder, gradient_checkpointing=False, **options)
+    return Trainer(model, args=arguments, train_dataset=rows, processing_class=tokenizer)
 
 
-def _now():
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return time.perf_counter()
+class _LayerWork(TorchFunctionMode):
+    """Counts the multiply-adds of the layers' linear maps, in forward passes with a gradient."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.weights = {id(one) for name, one in model.named_parameters() if ".layer" in name}
+        self.count = 0
+
+    def __torch_function__(self, function, _types, args=(), kwargs=None):
+        is_linear = function is torch.nn.functional.linear
+        if is_linear and id(args[1]) in self.weights and torch.is_grad_enabled():
+            self.count += args[0].numel() * len(args[1])
+        return function(*args, **kwargs or {})
 
 
 def _first_step(trainer):
-    """It warms up. Gives the seconds of `compact`'s check, and the most bytes of tensors."""
-    checks, check = [], Proof.check
+    """It warms up. Gives the seconds of `compact`'s checks, the most bytes of tensors and the work."""
+    seconds, without_effects = [], check.without_effects
 
-    def timed_check(*arguments):
-        start = _now()
-        check(*arguments)
-        checks.append(_now() - start)
+    @contextmanager
+    def timed(*arguments):
+        start = time.perf_counter()
+        with without_effects(*arguments):
+            yield
+        seconds.append(time.perf_counter() - start)
 
     trainer.args.max_steps = 1
     with (
-        mock.patch.object(Proof, "check", timed_check),
+        mock.patch.object(check, "without_effects", timed),
         torch.autograd.profiler.profile(profile_memory=True) as recorded,
+        _LayerWork(trainer.model) as work,
     ):
         trainer.train()
     trainer.args.max_steps = -1
     events = sorted(recorded.kineto_results.events(), key=lambda event: event.start_ns())
-    is_here = [event.device_type().name.lower() == trainer.args.device.type for event in events]
-    changes = [event.nbytes() for event, counts in zip(events, is_here, strict=True) if counts]
     weights = sum(part.nbytes for part in trainer.model.parameters())
-    return {"check": sum(checks), "peak": weights + int(np.cumsum(changes).max())}
+    peak = weights + int(np.cumsum([event.nbytes() for event in events]).max())
+    return {"check": sum(seconds), "peak": peak, "work": work.count}
 
 
 class Turns(transformers.TrainerCallback):
@@ -183,41 +193,46 @@ class Turns(transformers.TrainerCallback):
 
     def on_epoch_begin(self, *_, **__):
         assert self.own.acquire(timeout=600)
-        self.start = _now()
+        self.start = time.perf_counter()
 
     def on_step_end(self, _args, state, *_, **__):
-        self.seconds.append(_now() - self.start)
+        self.seconds.append(time.perf_counter() - self.start)
         self.following.release()
         self.on_epoch_begin()
         if state.global_step == state.max_steps:
             self.following.release()
 
 
-def measure(name, device, *contenders):
-    found, trainers, clocks, masks = {}, [], [], []
-    turns = [threading.Semaphore(0) for _ in contenders]
+def in_turn(trainers):
+    """The mean seconds of each trainer's steps."""
+    turns = [threading.Semaphore(0) for _ in trainers]
+    clocks = [Turns(own, following) for own, following in pairwise([*turns, turns[0]])]
+    for trainer, clock in zip(trainers, clocks, strict=True):
+        trainer.add_callback(clock)
+    # By then all have prepared, and wait.
+    threading.Timer(5, turns[0].release).start()
+    with ThreadPoolExecutor(len(trainers)) as pool:
+        list(pool.map(lambda trainer: trainer.train(), trainers))
+    return [float(np.mean(clock.seconds)) for clock in clocks]
+
+
+def measure(name, *contenders):
+    found, batches = {}, []
     with tempfile.TemporaryDirectory() as folder:
-        for number, contender in enumerate(contenders):
-            trainers.append(build(name, contender, folder, device))
-            found[contender] = _first_step(trainers[-1])
-            clocks.append(Turns(turns[number], turns[(number + 1) % len(turns)]))
-            trainers[-1].add_callback(clocks[-1])
+        trainers = [build(name, contender, folder) for contender in contenders]
         trainers[0].model.register_forward_pre_hook(
-            lambda _model, _args, batch: masks.append(batch["attention_mask"]), with_kwargs=True
+            lambda _model, _args, batch: batches.append(batch), with_kwargs=True
         )
-        # By then all have prepared, and wait.
-        threading.Timer(10, turns[0].release).start()
-        with ThreadPoolExecutor(len(trainers)) as pool:
-            list(pool.map(lambda trainer: trainer.train(), trainers))
-    # Only `group_by_length` has other rows, and its time is scaled to the others' tokens.
-    tokens = [
-        sum(len(row.get("input_ids") or row["prompt_ids"]) for row in one.train_dataset)
-        for one in trainers
-    ]
-    for contender, clock, own in zip(contenders, clocks, tokens, strict=True):
-        found[contender]["seconds"] = float(np.mean(clock.seconds)) * tokens[0] / own
-    found["padding"] = 1 - sum(int(mask.sum()) for mask in masks) / sum(map(torch.numel, masks))
-    return found
+        for contender, trainer in zip(contenders, trainers, strict=True):
+            found[contender] = _first_step(trainer)
+        for contender, seconds in zip(contenders, in_turn(trainers), strict=True):
+            found[contender]["seconds"] = seconds
+    is_causal = trainers[0].model.can_generate()
+    unique = [unique_tokens(batch, is_causal) for batch in batches]
+    positions = [batch["input_ids"].numel() for batch in batches]
+    real = sum(int(batch["attention_mask"].sum()) for batch in batches[1:])
+    shares = {"real": real / sum(positions[1:]), "unique": sum(unique[1:]) / sum(positions[1:])}
+    return found | shares | {"first unique": unique[0] / positions[0]}
 
 
 if __name__ == "__main__":

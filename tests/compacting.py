@@ -1,12 +1,11 @@
 """Tiny jobs of every kind that `compact` covers, and what their tests run on each of two ranks."""
 
-from contextlib import contextmanager
-
 import numpy as np
 import pytest
 import torch
 import transformers
 from datasets import Dataset
+from torch.overrides import TorchFunctionMode
 
 import fastcollate as fc
 from trainers import DESCENT, FIRST_WORD, VOCABULARY, become_rank, build, model, tokenizer, weights
@@ -109,20 +108,21 @@ def batch_of(job):
     return JOBS[job][2]()(uneven(8, **JOBS[job][3]).to_list())
 
 
-@contextmanager
-def counting(network):
-    """A list that gets the positions of each call of a linear layer. Fewer are less work."""
-    counts = []
+class counting(TorchFunctionMode):
+    """Gives a list that gets the positions of each call of a linear map. Fewer are less work.
 
-    def count(_module, arguments):
-        counts.append(arguments[0].shape[:-1].numel())
+    Hooks would not do, since `compact` leaves a model with hooks alone.
+    """
 
-    kinds = (torch.nn.Linear, transformers.pytorch_utils.Conv1D)
-    layers = [module for module in network.modules() if isinstance(module, kinds)]
-    handles = [layer.register_forward_pre_hook(count) for layer in layers]
-    yield counts
-    for handle in handles:
-        handle.remove()
+    def __enter__(self):
+        self.counts = []
+        super().__enter__()
+        return self.counts
+
+    def __torch_function__(self, function, _types, args=(), kwargs=None):
+        if function in (torch.nn.functional.linear, torch.addmm):
+            self.counts.append(args[function is torch.addmm].shape[:-1].numel())
+        return function(*args, **kwargs or {})
 
 
 def trained(trainer):
@@ -133,7 +133,7 @@ def trained(trainer):
             counts.clear()
 
     trainer.add_callback(Restart())
-    with counting(trainer.model) as counts:
+    with counting() as counts:
         trainer.train()
     logs = [entry for entry in trainer.state.log_history if "loss" in entry]
     return weights(trainer), logs, sum(counts)
@@ -213,7 +213,7 @@ def _loop_of_a_rank(rank):
 
 
 def _sharded_loop_of_a_rank(rank):
-    """The work with and without `compact`, the calls of the stack's layer, and both gradients."""
+    """The work with and without `compact`, and both gradients."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
@@ -222,16 +222,17 @@ def _sharded_loop_of_a_rank(rank):
         network.zero_grad()
         return torch.cat(found).numpy()
 
-    network, mesh, calls = model_of("masked"), init_device_mesh("cpu", (2,)), []
+    network, mesh = model_of("masked"), init_device_mesh("cpu", (2,))
     layer = network.bert.encoder.layer[0]
     for module in (layer, network):
         fully_shard(module, mesh=mesh)
     batch = long_batch(RAGGED if rank else [20] * 4)
-    with counting(network) as plain_work:
+    with counting() as plain_work:
         network(**batch).loss.backward()
     plain = gradient()
-    for part, weight in fc.compact(network, batch):
-        layer.register_forward_pre_hook(lambda *_: calls.append(1))
-        with counting(network) as work:
-            (network(**part).loss * weight).backward()
-    return sum(plain_work), sum(work), len(calls), plain, gradient()
+    for _ in range(2):  # The first includes the check.
+        network.zero_grad()
+        for part, weight in fc.compact(network, batch):
+            with counting() as work:
+                (network(**part).loss * weight).backward()
+    return sum(plain_work), sum(work), plain, gradient()

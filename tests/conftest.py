@@ -15,7 +15,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("reference")
+pytest.register_assert_rewrite("reference", "steps", "sweep")
 
 
 def pytest_addoption(parser):
@@ -31,6 +31,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "exhausts_memory: needs a limit on the address space")
+    config.addinivalue_line("markers", "slow: is left out of `make test-fast`")
     if config.getoption("--numpy-only"):
         config.pluginmanager.import_plugin("numpy_only")
 

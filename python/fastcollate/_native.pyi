@@ -1,7 +1,7 @@
 """Types of the Rust extension. Private: the public API is `fastcollate.__all__`."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,6 @@ from fastcollate.collation.pad_options import PadOptions, Task, Width
 from fastcollate.collation.vocabulary import Vocabulary
 from fastcollate.collators.infilling import Infilling
 from fastcollate.collators.spans import Spans
-from fastcollate.compaction.parts import Request
 from fastcollate.protocols import Array, Cell, Column, Columns, Framework, Rows
 
 __version__: str
@@ -150,22 +149,22 @@ def plan_pieces(
     lengths: NDArray[np.uint64], capacity: int, strategy: str
 ) -> tuple[NDArray[np.int64], NDArray[np.uint64], NDArray[np.uint32], NDArray[np.int64]]: ...
 
-class Part:
+class TokenPlan:
     sources: NDArray[np.int64]
-    hidden: NDArray[np.uint8] | None
-    offsets: list[int] | None
-    context: int
-
-class CompactPlan:
-    way: Literal["split", "join", "prefix"]
-    gain: float
-    parts: list[Part]
     slots: NDArray[np.int64]
+    keys: NDArray[np.int64]
+    query_offsets: NDArray[np.int64]
+    key_offsets: NDArray[np.int64]
 
-def plan_parts(
-    attended: NDArray[np.uint8],
-    read: NDArray[np.uint8] | None,
-    ids: NDArray[np.int64] | None,
-    context: NDArray[np.uint8] | None,
-    request: Request,
-) -> CompactPlan | None: ...
+def plan_tokens(
+    kept: NDArray[np.uint8], starts: NDArray[np.uint8], features: NDArray[np.int64]
+) -> TokenPlan: ...
+def group_rows(
+    queries: list[int],
+    keys: list[int],
+    *,
+    call: float,
+    query: float = 0.0,
+    key: float = 0.0,
+    pair: float = 0.0,
+) -> list[list[int]]: ...

@@ -34,7 +34,7 @@ from compacting import (
 )
 from flash import use_flash
 from processes import on_two_ranks
-from trainers import build, model, tokenizer, weights
+from trainers import IS_5, build, model, tokenizer, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:.gradient_checkpointing:FutureWarning")
 
@@ -45,7 +45,7 @@ def test_each_way_trains_alike(job, way, tmp_path):
 
 
 @pytest.mark.parametrize("job", JOBS)
-def test_the_cost_model_removes_most_of_a_very_uneven_batch(job, tmp_path):
+def test_it_removes_most_of_a_very_uneven_batch(job, tmp_path):
     rows = uneven(128, **JOBS[job][3] | {"longest": 20}).to_list()
     rows[::16] = uneven(32, **JOBS[job][3] | {"longest": 400}).to_list()[::4]
     make = partial(trainer_of, job, tmp_path, rows, per_device_train_batch_size=64)
@@ -106,7 +106,7 @@ def test_lora_with_checkpointing(way, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["LlamaForCausalLM", "GPT2LMHeadModel"])
-@pytest.mark.parametrize("way", ["split", "join", "sparse"])
+@pytest.mark.parametrize("way", ["split", "join", "prefix", "sparse"])
 def test_padding_on_the_left_keeps_each_token_its_position(name, way, tmp_path):
     left = copy.deepcopy(tokenizer())
     left.padding_side = "left"
@@ -116,7 +116,8 @@ def test_padding_on_the_left_keeps_each_token_its_position(name, way, tmp_path):
             tmp_path, sharp(name), fc.DataCollatorForSeq2Seq(left), uneven(**CHAT), **STEPS
         )
 
-    assert_same_run(*both(make, way))
+    # A split leaves each token in its column, so it can cut only on the right.
+    assert_same_run(*both(make, way), less_work=way == "sparse" or (IS_5 and way != "split"))
 
 
 def test_flash_attention_gets_one_line_and_its_offsets(tmp_path, monkeypatch):
@@ -224,7 +225,7 @@ def test_one_line_is_logged(tmp_path, caplog):
         fc.attach(trainer_of("masked", tmp_path), compact=True).train()
     (record,) = [record for record in caplog.records if record.name == "fastcollate"]
     assert record.levelno == logging.INFO
-    for part in ("skips the logits of", "gradient: split", "Not prefix: the model's tokens see"):
+    for part in ("skips the logits of", "so the layers compute", "difference in its check: sparse"):
         assert part in record.message
 
 
@@ -238,13 +239,14 @@ def test_the_trainer_and_its_model_are_freed_at_once(tmp_path):
 
 
 @pytest.mark.parametrize("job", JOBS)
-def test_predictions_keep_their_shape_and_order(job, tmp_path):
+@pytest.mark.parametrize("way", ["split", "prefix"])
+def test_predictions_keep_their_shape_and_order(way, job, tmp_path):
     found = []
-    for compact in ("split", False):
+    for compact in (way, False):
         trainer = fc.attach(trainer_of(job, tmp_path), compact=compact)
         data = uneven(8, **JOBS[job][3])
         trainer.predict(data)
-        with counting(trainer.model) as work:
+        with counting() as work:
             found.append((trainer.predict(data), trainer.evaluate(), sum(work)))
     (ours, our_metrics, less), (theirs, metrics, more) = found
     assert less < more
@@ -259,10 +261,10 @@ def test_predictions_keep_their_shape_and_order(job, tmp_path):
 def test_rows_without_labels_are_predicted(tmp_path):
     trainer, rows = trainer_of("classes", tmp_path), [{"input_ids": [7] * n} for n in RAGGED[::-1]]
     trainer.args.per_device_eval_batch_size = 32
-    with counting(trainer.model) as plain:
+    with counting() as plain:
         expected = trainer.predict(rows).predictions
     fc.attach(trainer, compact=True).predict(rows)
-    with counting(trainer.model) as work:
+    with counting() as work:
         assert trainer.predict(rows).predictions == pytest.approx(expected, abs=1e-5)
     assert sum(work) < sum(plain) / 4
 
@@ -278,6 +280,7 @@ def test_generated_predictions_stay_the_same(tmp_path):
     assert np.array_equal(found[0].predictions, found[1].predictions)
 
 
+@pytest.mark.slow
 def test_two_ranks(tmp_path, subtests):
     """One test, since the processes take long to start."""
     ranks = on_two_ranks(partial(runs_of_a_rank, tmp_path), tmp_path)
@@ -285,19 +288,24 @@ def test_two_ranks(tmp_path, subtests):
         for name, (expected, found) in runs.items():
             with subtests.test(name, rank=rank):
                 # It allows only one part, and the batch has the width of its longest row.
-                assert_same_run(found, expected, less_work=name != "reentrant, split")
+                is_whole = name == "reentrant, split" or (name == "reentrant" and not IS_5)
+                assert_same_run(found, expected, less_work=not is_whole)
         with subtests.test("predict", rank=rank):
             assert predictions[1] == pytest.approx(predictions[0], abs=1e-5)
-        with subtests.test("a loop reduces once, whatever its parts", rank=rank):
-            assert loop[:2] == (1 + rank, 1)
+        with subtests.test("a loop reduces once", rank=rank):
+            assert loop[:2] == (1, 1)
             assert loop[3] == pytest.approx(loop[2], abs=1e-5)
-        with subtests.test("a sharded model gets one part", rank=rank):
-            assert sharded[1] < sharded[0] / (1 + rank)
-            assert sharded[2] == 1
-            assert sharded[4] == pytest.approx(sharded[3], abs=1e-5)
+        with subtests.test("a sharded model in a loop", rank=rank):
+            # Without the engine it gets one part, which has the width of its longest row.
+            assert sharded[1] < sharded[0] / (1 + rank * IS_5)
+            assert sharded[3] == pytest.approx(sharded[2], abs=1e-5)
 
 
-def test_evaluation_says_nothing_of_a_way_that_it_never_uses(tmp_path, caplog):
+def test_batches_without_waste_draw_no_warning(tmp_path, caplog):
+    rows = [{"input_ids": [7 + n] * 9, "labels": n % 2} for n in range(8)]
     with caplog.at_level(logging.INFO, "fastcollate"):
-        fc.attach(trainer_of("chat", tmp_path), compact="prefix").evaluate()
-    assert [record for record in caplog.records if record.name == "fastcollate"] == []
+        trainer = fc.attach(trainer_of("classes", tmp_path, rows), compact=True)
+        trainer.train()
+        trainer.evaluate()
+    levels = [record.levelno for record in caplog.records if record.name == "fastcollate"]
+    assert levels == [logging.INFO] * 2

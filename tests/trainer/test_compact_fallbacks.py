@@ -24,7 +24,7 @@ from compacting import (
     trainer_of,
     uneven,
 )
-from trainers import build, tokenizer
+from trainers import IS_5, build, tokenizer
 
 
 @pytest.fixture
@@ -93,7 +93,7 @@ def test_batch_norm_in_the_head_is_exact_and_keeps_its_statistics(tmp_path):
 @pytest.mark.parametrize("way", ["split", "join"])
 @pytest.mark.parametrize(
     ("norm", "why"),
-    [(lambda: NormalizedTokens(16), "batch norm in"), (CenteredTokens, "the result differs")],
+    [(lambda: NormalizedTokens(16), "batch norm in"), (CenteredTokens, "output differs from")],
 )
 def test_a_stack_that_couples_rows_gets_the_plain_batch(norm, why, way, refused):
     def make():
@@ -125,51 +125,45 @@ def hybrid():
     return sharp("Lfm2ForCausalLM", num_key_value_heads=2, block_multiple_of=8, **layers)
 
 
+@pytest.mark.parametrize("way", ["split", "join", "prefix"])
 @pytest.mark.parametrize("make", [windowed, hybrid])
-def test_windows_and_hybrid_models_are_split_but_not_joined(make, refused, tmp_path):
-    for way in ("join", "prefix"):
-        assert f"Not {way}" in refused(make, replies(), uneven(**CHAT), way)
-    assert_same_run(
-        *both(lambda: build(tmp_path, make(), replies(), uneven(**CHAT), **STEPS), "split")
-    )
+def test_windows_and_hybrid_models_train_alike(make, way, tmp_path):
+    assert_same_run(*both(lambda: build(tmp_path, make(), replies(), uneven(**CHAT), **STEPS), way))
 
 
 def later(first, then, **columns):
-    """A stream whose first batch, which is the one that is checked, has shorter rows."""
+    """A stream whose first batch has shorter rows."""
     rows = (
         uneven(8, longest=first, **columns).to_list() + uneven(8, longest=then, **columns).to_list()
     )
     return uneven().from_list(rows).to_iterable_dataset()
 
 
+def dynamic_rope():
+    rope = {"rope_type": "dynamic", "factor": 4.0}
+    return sharp("LlamaForCausalLM", max_position_embeddings=32, rope_scaling=rope)
+
+
+@pytest.mark.parametrize("way", ["split", "join", "prefix"])
 @pytest.mark.parametrize(
-    ("make", "collator", "columns", "way"),
+    ("make", "collator", "columns"),
     [
-        (windowed, replies, CHAT, "join"),
-        (windowed, replies, CHAT, "prefix"),
-        (lambda: sharp("ModernBertForMaskedLM"), masking, {}, "join"),
-        (
-            lambda: sharp(
-                "LlamaForCausalLM",
-                max_position_embeddings=32,
-                rope_scaling={"rope_type": "dynamic", "factor": 4.0},
-            ),
-            replies,
-            CHAT,
-            "split",
-        ),
+        (windowed, replies, CHAT),
+        (lambda: sharp("ModernBertForMaskedLM"), masking, {}),
+        (dynamic_rope, replies, CHAT),
     ],
 )
-def test_a_later_batch_past_what_was_checked_is_left_whole(make, collator, columns, way, tmp_path):
+def test_a_later_batch_may_pass_the_window_or_the_rope(make, collator, columns, way, tmp_path):
     data = later(9, 90, **columns)
     runs = both(lambda: build(tmp_path, make(), collator(), data, **STEPS, max_steps=2), way)
-    assert_same_run(*runs, less_work=False)
+    is_whole = make is dynamic_rope and (way == "split" or not IS_5)
+    assert_same_run(*runs, less_work=not is_whole)
 
 
 def test_answers_whose_softmax_includes_padding_get_the_plain_batch(refused):
     data = uneven(start_positions=lambda _: 1, end_positions=lambda _: 2)
     line = refused(lambda: sharp("BertForQuestionAnswering"), padding(), data, "split")
-    assert "the loss depends on the outputs at padding" in line
+    assert "softmax over all positions" in line
 
 
 def test_a_first_token_that_is_predicted_from_padding_gets_the_plain_batch(refused):
@@ -192,12 +186,10 @@ def test_labels_on_padding_are_still_learned(tmp_path):
     assert_same_run(trained(fc.attach(make(), compact="split")), trained(make()))
 
 
-def test_neftune_keeps_its_noise(refused, tmp_path):
-    noise = {"neftune_noise_alpha": 5.0}
-    assert "NEFTune" in refused(
-        lambda: model_of("chat"), replies(), uneven(**CHAT), "split", **noise
-    )
-    assert_same_run(*both(lambda: trainer_of("chat", tmp_path, **noise), "sparse"))
+@pytest.mark.parametrize("way", ["join", "prefix", "sparse"])
+def test_neftune_keeps_its_noise(way, tmp_path):
+    runs = both(lambda: trainer_of("chat", tmp_path, neftune_noise_alpha=5.0), way)
+    assert_same_run(*runs, less_work=IS_5 or way == "sparse")
 
 
 class ReadsLogits(transformers.Trainer):
@@ -208,7 +200,7 @@ class ReadsLogits(transformers.Trainer):
 
 def test_a_loss_that_reads_the_logits_gets_them(refused, tmp_path):
     line = refused(lambda: model_of("chat"), replies(), uneven(**CHAT), "sparse", kind=ReadsLogits)
-    assert "the check raised TypeError" in line
+    assert "the loss reads the logits" in line
     assert_same_run(*both(lambda: trainer_of("chat", tmp_path, kind=ReadsLogits), "prefix"))
 
 

@@ -21,12 +21,12 @@ def ragged_batch(job):
 
 def assert_same_step(network, batch, parts=None):
     """Gives the share of the work that is left."""
-    with counting(network) as plain:
+    with counting() as plain:
         loss = network(**batch).loss
     loss.backward()
     expected, total, work = gradient_of(network), 0.0, 0
     for part, weight in parts or fc.compact(network, batch):
-        with counting(network) as counts:
+        with counting() as counts:
             weighted = network(**part).loss * weight
         weighted.backward()
         total, work = total + weighted.item(), work + sum(counts)
@@ -60,12 +60,11 @@ def test_seeded_batches_of_any_shape():
     assert min(shares) < 0.3
 
 
-def test_a_part_without_labels_is_left_out():
-    network, batch = model_of("masked"), long_batch(RAGGED)
-    assert_same_step(network, batch)
-    batch["labels"][:2] = -100
-    assert [part["input_ids"].shape for part, _ in fc.compact(network, batch)] == [(30, 20)]
-    assert_same_step(network, batch)
+def test_the_whole_batch_is_yielded_once():
+    batch = long_batch(RAGGED)
+    ((part, weight),) = fc.compact(model_of("masked"), batch)
+    assert (weight, list(part)) == (1.0, list(batch))
+    assert all(part[name] is batch[name] for name in batch)
 
 
 class WeightedClasses(transformers.BertForSequenceClassification):
@@ -88,7 +87,8 @@ def test_the_check_keeps_gradients_that_have_accumulated():
     network, batch = model_of("masked"), long_batch(RAGGED)
     network(**batch).loss.backward()
     before = [part.grad.clone() for part in network.parameters()]
-    next(fc.compact(network, batch))
+    for part, _ in fc.compact(network, batch):
+        network(**part)
     torch.testing.assert_close([part.grad for part in network.parameters()], before, atol=0, rtol=0)
 
 
@@ -96,16 +96,15 @@ def test_evaluation_needs_no_gradient():
     network, batch = model_of("masked").eval(), long_batch(RAGGED)
     with torch.inference_mode():
         parts = [network(**part).loss * weight for part, weight in fc.compact(network, batch)]
-        assert len(parts) == 2
         assert sum(parts).item() == pytest.approx(network(**batch).loss.item(), rel=1e-5)
 
 
-def test_a_loop_that_is_left_early_takes_its_hooks_along_and_keeps_no_model():
+def test_a_loop_that_is_left_early_leaves_no_trace_and_keeps_no_model():
     network = sharp("BertForMaskedLM")
     for _ in fc.compact(network, long_batch(RAGGED)):
-        assert network._forward_hooks
+        assert "forward" in vars(network)
         break
-    assert not any(part._forward_hooks or part._forward_pre_hooks for part in network.modules())
+    assert not any("forward" in vars(part) for part in network.modules())
     alive = weakref.ref(network)
     del network
     gc.collect()

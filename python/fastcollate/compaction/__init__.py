@@ -1,8 +1,6 @@
-"""Has a model compute a batch without its waste, and checks that the gradient stays the same.
+"""Has a model compute a batch without its waste, with the same outputs and gradients.
 
-A *stack* is the transformer inside a model, without its head. Hooks hand a stack its rows in
-compact parts, and put the outputs back into the batch's shape. So the head, the loss and the
-metrics see the batch that they would have seen.
+docs/internals/compacting.md explains how, and which module does what.
 """
 
 from __future__ import annotations
@@ -17,11 +15,10 @@ if TYPE_CHECKING:
 
 
 def compact(model: Module, batch: Mapping[str, Column]) -> Iterator[tuple[Columns, float]]:
-    """The batch as parts that are quicker to train on, each with the weight of its loss.
+    """Yields the batch once, with the weight 1. Meanwhile the model skips the batch's waste.
 
-    The sum of `model(**part).loss * weight` is the batch's loss, and has its gradient. The first
-    calls for a model check that on a few rows, and what fails is not used. Call the model inside
-    the loop, and read only its loss: while a part is out, hooks on the model skip its waste.
+    `model(**part).loss * weight` is the batch's loss, and has its gradient. Call the model inside
+    the loop. If the batch has labels for a language modelling head, the output has no logits.
 
     >>> from transformers import BertConfig, BertForMaskedLM
     >>> config = BertConfig(hidden_size=12, intermediate_size=12, num_hidden_layers=1)
@@ -33,8 +30,7 @@ def compact(model: Module, batch: Mapping[str, Column]) -> Iterator[tuple[Column
     True
 
     Args:
-        model: A torch model that is, or holds, one of transformers. It may be wrapped in DDP, and
-            then reduces once, for the last part.
+        model: A torch model that is, or holds, one of transformers. Pass its DDP wrapper, if any.
         batch: The model's arguments, labels included, on the model's device.
     """
     import torch
@@ -46,6 +42,11 @@ def compact(model: Module, batch: Mapping[str, Column]) -> Iterator[tuple[Column
             f"compact takes a batch of torch tensors by name, but this {type(batch).__name__} has "
             "none; collate the rows first, with return_tensors='pt'"
         )
-    from fastcollate.compaction.loop import parts_of
+    return _whole_batch(model, dict(batch))
 
-    return parts_of(model, dict(batch))
+
+def _whole_batch(model: Module, batch: Columns) -> Iterator[tuple[Columns, float]]:
+    from fastcollate.compaction.own_loop import compacting_in_loop
+
+    with compacting_in_loop(model, batch.get("labels")):
+        yield batch, 1.0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, TypeVar
 
-from fastcollate.compaction.ways import Choice, Way
+from fastcollate.compaction.options import CompactOptions, Method
 from fastcollate.trainer.budget import Budget
 from fastcollate.trainer.columns import warn_of_unread
 from fastcollate.trainer.replacement import guard_labels, has_replacement, replacement
@@ -22,7 +22,7 @@ def attach(
     *,
     max_tokens: int | None = None,
     pack: int | None = None,
-    compact: bool | Way = False,
+    compact: bool | Method = False,
 ) -> T:
     """Makes a `Trainer`, or trl's SFT, DPO, KTO or reward trainer, collate with fastcollate.
 
@@ -56,7 +56,7 @@ def attach(
     Raises:
         ValueError: The collator has no replacement, or the trainer can't take such batches.
     """
-    _attach(trainer, Budget.of(max_tokens, pack), Choice.of(compact))
+    _attach(trainer, Budget.of(max_tokens, pack), CompactOptions.of(compact))
     return trainer
 
 
@@ -87,7 +87,7 @@ def profile(trainer: Trainer) -> Profile:
     return measure(trainer)
 
 
-def _attach(trainer: Trainer, budget: Budget | None, compact: Choice | None) -> None:
+def _attach(trainer: Trainer, budget: Budget | None, compact: CompactOptions | None) -> None:
     check_trainer(trainer, "attach")
     from fastcollate.trainer.attached import check_not_patched, install
     from fastcollate.trainer.fitting import fit

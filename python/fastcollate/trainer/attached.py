@@ -13,7 +13,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from fastcollate.collation.foreign import needs_of
-from fastcollate.compaction.ways import Choice
+from fastcollate.compaction.options import CompactOptions
 from fastcollate.leaks.remedies import Remedy
 from fastcollate.protocols import CollateFn
 from fastcollate.trainer import loaders, weights
@@ -132,7 +132,7 @@ def _mixins(collates: bool, compacts: bool) -> list[type]:
 
 
 def install(
-    trainer: Trainer, budget: Budget | None, remedy: Remedy | None, compact: Choice | None
+    trainer: Trainer, budget: Budget | None, remedy: Remedy | None, compact: CompactOptions | None
 ) -> None:
     """Without a `remedy`, the collator is the user's own, and the loaders stay the trainer's."""
     if isinstance(trainer, Attached) and remedy is None:

@@ -37,7 +37,7 @@ mod _native {
             preference::{place_pairs, place_unpaired},
             stack::stack,
         },
-        compact::{CompactPlan, Part, plan_parts},
+        compact::{TokenPlan, group_rows, plan_tokens},
         counter::fetch_add,
         input::{
             arrow::ArrowNumbers,

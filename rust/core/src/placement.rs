@@ -79,33 +79,12 @@ impl Placement {
     /// Lays `pieces` out in their order, and pads each line on `side`. Errors name `column`.
     pub fn new(
         column: &str,
-        pieces: Vec<Piece>,
+        mut pieces: Vec<Piece>,
         sharing: Lines,
         width: &Width,
         side: Side,
     ) -> Result<Self> {
         let lines = break_lines(&pieces, sharing)?;
-        Self::lay_out(column, pieces, lines, width, side)
-    }
-
-    /// These pieces on each line, padded on the right to the longest.
-    pub fn of_lines(column: &str, lines: &[Vec<Piece>]) -> Result<Self> {
-        let described = try_collect(lines.iter().map(|pieces| Line {
-            row: pieces.first().map_or(0, |piece| piece.row),
-            length: pieces.iter().map(|piece| piece.take.len()).sum(),
-            pieces: pieces.len(),
-        }))?;
-        Self::lay_out(column, lines.concat(), described, &Width::LONGEST, Side::Right)
-    }
-
-    #[inline]
-    fn lay_out(
-        column: &str,
-        mut pieces: Vec<Piece>,
-        lines: Vec<Line>,
-        width: &Width,
-        side: Side,
-    ) -> Result<Self> {
         let width = match width.of(column, lines.iter().map(|line| line.length)) {
             Err(Error::Cell { row: line, column, problem }) => {
                 return Err(Error::Cell { row: lines[line].row, column, problem });

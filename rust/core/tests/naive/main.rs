@@ -2,6 +2,7 @@
 
 mod choices;
 mod columns;
+mod compact;
 mod objectives;
 mod placement;
 mod planner;
@@ -35,4 +36,14 @@ fn objectives_keep_their_promises() {
 #[test]
 fn plans_place_every_token_and_lose_to_no_naive_plan() {
     on_seeded_bytes(1000, planner::check);
+}
+
+#[test]
+fn each_unique_token_is_computed_once_with_the_keys_of_its_row() {
+    on_seeded_bytes(3000, compact::check_tokens);
+}
+
+#[test]
+fn a_grouping_is_the_cheapest_of_all_cuts() {
+    on_seeded_bytes(300, compact::check_groups);
 }

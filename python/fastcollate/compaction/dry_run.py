@@ -1,0 +1,89 @@
+"""Runs a model as training would, and leaves no trace of it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from fastcollate.compaction.foreign_code import HOOKS, dropout_rates, is_foreign
+from fastcollate.leaks import models
+
+_IS_CHECKPOINTED, _CHECKPOINT = "gradient_checkpointing", "_gradient_checkpointing_func"
+# The dicts in a module that a forward pass may change. FSDP owns `_parameters`.
+_CONTAINERS = ("_modules", "_buffers", *HOOKS)
+# Buffers of these types are masks or quantized weights: large, and never written.
+_CONSTANT = (torch.bool, torch.int8, torch.uint8, torch.int32)
+
+
+@contextmanager
+def dry_run(
+    all_models: Sequence[Module],
+    *,
+    keeps_dropout: bool = False,
+    keeps_hooks: bool = False,
+    adds_checkpoints: bool = False,
+) -> Iterator[None]:
+    """Afterwards the generators, the buffers, the modules and their settings are as they were.
+
+    Evaluation mode would also turn dropout off, but it would hide what couples the rows in
+    training, such as batch norm, and it would turn off gradient checkpointing.
+    """
+    modules = [module for model in all_models for module in model.modules()]
+    configs = [module.config for module in modules if hasattr(type(module), "config_class")]
+    owners = list({id(owner): owner for owner in modules + configs}.values())
+    dicts = [vars(owner) for owner in owners]
+    dicts += [vars(module)[name] for module in modules for name in _CONTAINERS]
+    contents = [(one, dict(one)) for one in dicts]
+    buffers = [buffer for model in all_models for buffer in model.buffers()]
+    copies = [(one, one.detach().clone()) for one in buffers if one.dtype not in _CONSTANT]
+    try:
+        for module in modules:
+            _use_plain_checkpoints(module, adds_checkpoints)
+            for hooks in () if keeps_hooks else (vars(module)[name] for name in HOOKS):
+                for key in [key for key, hook in hooks.items() if is_foreign(hook)]:
+                    del hooks[key]
+        for owner in () if keeps_dropout else owners:
+            vars(owner).update(dict.fromkeys(dropout_rates(owner), 0.0))
+        with models.keeping_generators(next(all_models[0].parameters()).device):
+            yield
+    finally:
+        for one, saved in contents:
+            _restore(one, saved)
+        with torch.no_grad():
+            for buffer, copy in copies:
+                if not torch.equal(buffer, copy):
+                    buffer.copy_(copy)
+
+
+def _use_plain_checkpoints(module: Module, adds_checkpoints: bool) -> None:
+    """`autograd.grad` can't pass through a reentrant checkpoint."""
+    if adds_checkpoints and hasattr(module, _IS_CHECKPOINTED):
+        vars(module)[_IS_CHECKPOINTED] = True
+    if vars(module).get(_IS_CHECKPOINTED):
+        vars(module)[_CHECKPOINT] = partial(checkpoint, use_reentrant=False)
+
+
+def _restore(changed: dict[Any, Any], saved: dict[Any, Any]) -> None:
+    """No key that stays is missing meanwhile, since another thread may be using the model."""
+    for key in changed.keys() - saved.keys():
+        del changed[key]
+    changed.update(saved)
+    if hasattr(changed, "move_to_end"):  # Hooks run in their dict's order.
+        for key in saved:
+            changed.move_to_end(key)
+
+
+def needs_one_part(model: Module) -> bool:
+    """DDP can't take a weight's gradient from several reentrant checkpoints in one pass."""
+    for module in model.modules() if isinstance(model, DistributedDataParallel) else ():
+        if vars(module).get(_IS_CHECKPOINTED) and _CHECKPOINT in vars(module):
+            options = getattr(vars(module)[_CHECKPOINT], "keywords", {})
+            return bool(options.get("use_reentrant", True))
+    return False

@@ -1,0 +1,62 @@
+"""What `compact` may do, and what it must know of the code that calls the model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias, get_args
+
+Method: TypeAlias = Literal["split", "join", "prefix", "sparse"]
+METHODS: tuple[Method, ...] = get_args(Method)
+# The methods that change what the layers compute. A call uses at most one, and may add "sparse".
+LAYER_METHODS = frozenset(METHODS[:3])
+
+
+@dataclass(frozen=True)
+class CompactOptions:
+    methods: frozenset[Method] = frozenset(METHODS)
+    # Whether a method is used wherever it is exact, however little it saves.
+    is_forced: bool = False
+
+    @classmethod
+    def of(cls, compact: object) -> CompactOptions | None:
+        if compact is None or isinstance(compact, bool):
+            return cls() if compact else None
+        for method in METHODS:
+            if isinstance(compact, str) and compact == method:
+                return cls(frozenset([method]), is_forced=True)
+        raise ValueError(f"compact must be True, False or one of {METHODS}, not {compact!r}")
+
+
+@dataclass(frozen=True)
+class Caller:
+    """What the code outside the model does with the model's outputs."""
+
+    # If so, the logits and the positions after a decoder's last label are waste.
+    reads_only_loss: bool = False
+    # Whether users get the outputs themselves, as from `Trainer.predict`.
+    returns_predictions: bool = False
+    # Whether it may read a cache that the model makes by default.
+    reads_cache: bool = False
+    # Whether it is a trainer's code that we don't know. Its first step shows what it reads.
+    has_own_loss: bool = False
+    is_training: bool = False
+    # Rows that share a token share its dropout, which changes the expectation of any other loss.
+    sums_over_rows: bool = False
+    # Whether each layer may be called only once.
+    needs_one_part: bool = False
+    # The batch's, which a trainer keeps from the model if it computes the loss itself.
+    labels: object = None
+
+
+class Unsupported(Exception):
+    """Says why a call of the model is computed as it is."""
+
+
+class NoWaste(Unsupported):
+    def __init__(self) -> None:
+        super().__init__("the batch has too little waste")
+
+
+class NotYetKnown(Unsupported):
+    def __init__(self) -> None:
+        super().__init__("this call is computed as it is, to see which outputs the loss reads")
