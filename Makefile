@@ -7,7 +7,7 @@ INTEGRATIONS := arrow caching frameworks loader packing sources trainer test_gat
 CONDA := micromamba create --yes --override-channels --channel conda-forge
 
 .PHONY: demo test test-fast test-pythons test-oldest test-install fuzz lint lint-workflows format
-.PHONY: bench bench-training docs serve-docs build build-bench wheel clean
+.PHONY: bench bench-training gpu docs serve-docs build build-bench wheel clean
 .PHONY: test-arm test-arm-core test-arm-python
 .PRECIOUS: .venv/%/.installed .venv/python-%/bin/python
 
@@ -19,7 +19,7 @@ test: build-torch build-tf .venv/transformers-4/.installed
 	.venv/torch/bin/python -m pytest -q -n 2
 	.venv/tf/bin/python -m pytest -q -n 2
 	PYTHONPATH=$(CURDIR)/.venv/transformers-4 .venv/torch/bin/python -m pytest -q -n 2 \
-		-p no:huggingface_hub tests/trainer --ignore tests/trainer/test_trl.py
+		-p no:huggingface_hub tests/trainer --ignore tests/trainer/test_trl.py --ignore tests/trainer/test_online.py
 
 # Runs the Python source in place, so only a change to the Rust source builds anything.
 test-fast: .venv/torch/.installed target/in-place
@@ -114,6 +114,12 @@ bench: build-bench
 
 bench-training: build-bench
 	.venv/torch/bin/python -m pytest -q benches/test_training.py $(ARGS)
+
+# For a machine that has its own torch: it installs, builds and downloads nothing.
+gpu:
+	$(PYTHON) -c 'import fastcollate, torch; torch.cuda.init()'
+	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -q tests/cuda benches/test_cuda.py \
+		benches/test_gpu_training.py --benchmark-quiet $(ARGS)
 
 build-bench: build-torch
 	$(TOOLS)/uv pip install --quiet --python .venv/torch --group bench

@@ -1,7 +1,7 @@
 """Rows from GSM8K (Cobbe et al. 2021, MIT licence).
 
-The environment variable FASTCOLLATE_GSM8K names a folder with train.jsonl and example_model_solutions.jsonl
-from OpenAI's repository grade-school-math.
+The environment variable FASTCOLLATE_GSM8K names a folder with train.jsonl and
+example_model_solutions.jsonl from OpenAI's repository grade-school-math.
 """
 
 import json

@@ -24,6 +24,16 @@ class Operators(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
+def fused_attention(query, key, value, attn_mask=None, is_causal=False, **_):
+    """What CUDA runs. On the meta device SDPA is many small calls, which would flatter us."""
+    if attn_mask is None:
+        return torch.ops.aten._scaled_dot_product_flash_attention(
+            query, key, value, 0.0, is_causal
+        )[0]
+    bias = torch.where(attn_mask, 0.0, float("-inf")).to(query).expand(*query.shape[:3], -1)
+    return torch.ops.aten._scaled_dot_product_efficient_attention(query, key, value, bias, True)[0]
+
+
 @pytest.mark.parametrize("job", JOBS)
 def test_operator_calls_and_reads(job, monkeypatch, tabulate):
     """Any read from the device but the one that is answered here would raise."""
@@ -35,6 +45,7 @@ def test_operator_calls_and_reads(job, monkeypatch, tabulate):
     monkeypatch.setattr(choice.Chooser, "_once", lambda *_: verdict)
     monkeypatch.setattr(kernel_check, "passes", lambda *_: True)
     monkeypatch.setattr(kernels, "has_varlen", lambda _: True)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", fused_attention)
     model, counted = decoder("meta"), []
     with FakeTensorMode(allow_non_fake_inputs=True):
         fake = {name: torch.empty_like(column, device="meta") for name, column in batch.items()}

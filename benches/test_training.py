@@ -1,4 +1,4 @@
-"""A `Trainer`'s wall clock with `compact`, beside transformers' own way to cut padding."""
+"""The wall clock of real jobs with `compact`, beside stock and transformers' `batch_rebalance`."""
 
 import json
 import os
@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+import client_jobs
 import gsm8k
 import training_jobs
 from training_jobs import CONTENDERS, JOBS
@@ -44,3 +45,25 @@ def test_a_step(job, tabulate):
     if target := JOBS[job].target:
         cells["Target"] = f"{target}×: {'met' if gains['compact'] >= target else 'MISSED'}"
     tabulate("training steps on cpu", job, cells)
+
+
+# A speed-up, or else 85% of the one that the unique share allows.
+CLIENT_TARGETS = {"scoring": 2.5, "grpo": 3.0}
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("job", client_jobs.JOBS)
+def test_a_client(job, tabulate):
+    gsm8k.skip_if_missing()
+    found = measured(client_jobs, job)
+    stock, ours = found["seconds"]
+    cells = {"Unique": f"{found['unique']:.0%}"} if "unique" in found else {}
+    cells |= {"Stock": f"{stock:.3g} s", "compact": f"{stock / ours:.2f}×"}
+    target = CLIENT_TARGETS.get(job) or 0.85 / found["unique"]
+    cells["Target"] = f"{target:.2f}×: {'met' if stock / ours >= target else 'MISSED'}"
+    if "difference" in found:
+        assert found["difference"] < 1e-4
+        cells["Scores differ by"] = f"{found['difference']:.0e}"
+    if "whole" in found:
+        cells["With generation"] = f"{found['whole'][0] / found['whole'][1]:.2f}×"
+    tabulate("scoring, GRPO and retrieval on cpu", job, cells)

@@ -99,7 +99,7 @@ JOBS = {
     "no waste": Job(SMOLLM, "CausalLM", _drawn(_even), 4, 8, 0.98),
     "GSM8K chats": Job(SMOLLM, "CausalLM", gsm8k.chats, 8, 2),
     "GSM8K pairs": Job(SMOLLM, "DPO", gsm8k.pairs, 4, 2),
-    "GSM8K groups": Job(SMOLLM, "CausalLM", gsm8k.groups, 8, 1),
+    "GSM8K groups": Job(SMOLLM, "CausalLM", gsm8k.groups, 4, 1),
     "GSM8K three-shot": Job(SMOLLM, "SFT", gsm8k.three_shot, 8, 1, 3.0),
 }
 CONTENDERS = ("stock", "compact", "batch_rebalance")
@@ -161,7 +161,7 @@ class _LayerWork(TorchFunctionMode):
 
 
 def _first_step(trainer):
-    """It warms up. Gives the seconds of `compact`'s checks, the most bytes of tensors and the work."""
+    """It warms up. Gives the seconds of the checks, the most bytes of tensors, and the work."""
     seconds, without_effects = [], check.without_effects
 
     @contextmanager

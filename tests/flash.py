@@ -1,4 +1,4 @@
-"""Variable-length attention in plain torch, so that the code round a GPU's kernels runs on a CPU."""
+"""Variable-length attention in plain torch, so that a GPU's code path runs on a CPU."""
 
 from itertools import pairwise, starmap
 

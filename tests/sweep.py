@@ -1,6 +1,8 @@
-"""Runs every family through every kind of padding. As a script, it writes docs/reference/families.md.
+"""Runs every family through every kind of padding.
 
-PYTHONPATH=tests python tests/sweep.py
+As a script, it writes docs/reference/families.md:
+
+    PYTHONPATH=tests python tests/sweep.py
 """
 
 import textwrap
@@ -33,9 +35,10 @@ TITLES = {
     "tags": "Token classifiers",
     "choices": "Multiple choice",
 }
-# The other heads are swept for these families alone, and for those whose classifiers differ.
-MAIN = """albert bart bert bloom deberta-v2 distilbert electra eurobert gemma2 gpt2 llama
-longformer modernbert mpnet opt qwen3 qwen3_5 roberta t5 xlm xlm-roberta xlnet""".split()
+# The other heads are swept for these families alone.
+MAIN = {"albert", "bart", "bert", "bloom", "deberta-v2", "distilbert", "electra", "eurobert"}
+MAIN |= {"gemma2", "gpt2", "llama", "longformer", "modernbert", "mpnet", "opt", "qwen3", "qwen3_5"}
+MAIN |= {"roberta", "t5", "xlm", "xlm-roberta", "xlnet"}
 CASES = [
     (head, family)
     for head, names in families.HEADS.items()

@@ -11,19 +11,23 @@ from trainers import become_rank, weights
 WORDS = [f"w{number}" for number in range(40)]
 
 
-def build(kind, directory, rows, collator=None, adapter=None, **options):
+def tokenizer():
     import tokenizers
-    import trl
 
     words = {word: at for at, word in enumerate(["<pad>", "<eos>", *WORDS])}
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<pad>"))
     core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    tokenizer = transformers.PreTrainedTokenizerFast(
+    return transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, pad_token="<pad>", eos_token="<eos>"
     )
+
+
+def build(kind, directory, rows, collator=None, adapter=None, **options):
+    import trl
+
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     config = transformers.LlamaConfig(
-        vocab_size=len(words), num_hidden_layers=1, num_labels=1, pad_token_id=0, **sizes
+        vocab_size=len(WORDS) + 2, num_hidden_layers=1, num_labels=1, pad_token_id=0, **sizes
     )
     transformers.set_seed(0)
     head = "SequenceClassification" if kind == "Reward" else "CausalLM"
@@ -32,16 +36,18 @@ def build(kind, directory, rows, collator=None, adapter=None, **options):
         torch.distributed.barrier()
     arguments = getattr(trl, f"{kind}Config")(
         directory,
-        **{"use_cpu": True, "bf16": False, "gradient_checkpointing": False},
+        **{"use_cpu": True, "bf16": False},
         **{"logging_steps": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True},
-        **{"max_steps": 3, "learning_rate": 0.01, "per_device_train_batch_size": 3} | options,
+        **{"max_steps": 3, "learning_rate": 0.01, "per_device_train_batch_size": 3}
+        | {"gradient_checkpointing": False}
+        | options,
     )
     return getattr(trl, f"{kind}Trainer")(
         str(directory),
         args=arguments,
         data_collator=collator,
         train_dataset=Dataset.from_dict(rows),
-        processing_class=tokenizer,
+        processing_class=tokenizer(),
         peft_config=adapter,
     )
 

@@ -26,7 +26,7 @@ from fastcollate.collators.speech import DataCollatorForSpeech
 from fastcollate.collators.token_classification import DataCollatorForTokenClassification
 from fastcollate.collators.vision import DataCollatorForVisionLanguage
 from fastcollate.collators.whole_words import DataCollatorForWholeWordMask
-from fastcollate.compaction import compact
+from fastcollate.compaction import compact, compacting
 from fastcollate.errors import BatchWarning, RowError
 from fastcollate.frameworks.batch import Batch
 from fastcollate.gathering import gather
@@ -68,6 +68,7 @@ __all__ = [
     "cached",
     "check_packing",
     "compact",
+    "compacting",
     "default_data_collator",
     "fingerprint",
     "gather",

@@ -1,5 +1,6 @@
 """`profile`, and the warning about packs that are too long."""
 
+import re
 import time
 import warnings
 
@@ -13,6 +14,7 @@ from compacting import (
     CHAT,
     CLASSES,
     STEPS,
+    counting,
     masking,
     model_of,
     padding,
@@ -22,8 +24,9 @@ from compacting import (
     uneven,
 )
 from fastcollate import attach, profile
+from fastcollate.trainer.measured_step import MeasuredStep
 from flash import use_flash
-from trainers import build, model, tokenizer
+from trainers import build, model, needs_5, tokenizer
 
 
 def test_the_shares_are_those_of_the_batches(tmp_path):
@@ -106,6 +109,86 @@ def test_a_stream_is_profiled_and_progress_is_shown(tmp_path, capsys):
     found = profile(trainer_of("chat", tmp_path, data, max_steps=2, disable_tqdm=False))
     assert (found.max_tokens, found.padding > 0.5) == (None, True)
     assert "Profiling" in capsys.readouterr().err
+
+
+def few_shot(folder, size, steps, **options):
+    rows = uneven(32, shared=90, labels=lambda ids: [-100] * 90 + ids[90:], longest=12)
+    options = (
+        STEPS
+        | {"per_device_train_batch_size": size, "gradient_accumulation_steps": steps}
+        | options
+    )
+    return build(folder, model_of("chat"), replies(), rows, **options)
+
+
+@pytest.fixture
+def time_is_work(monkeypatch):
+    """The advice then doesn't depend on a clock."""
+
+    def seconds(step, batch, options):
+        with counting() as counts:
+            step.run(batch, options)
+        return sum(counts) / 1e3
+
+    monkeypatch.setattr(MeasuredStep, "seconds", seconds)
+
+
+@needs_5
+@pytest.mark.usefixtures("time_is_work")
+def test_a_larger_batch_is_advised_and_gives_the_same_gradient(tmp_path):
+    found = profile(few_shot(tmp_path, 1, 8))
+    (note,) = found.notes
+    assert note.startswith(
+        "per_device_train_batch_size=8, gradient_accumulation_steps=1 and compact"
+    )
+    assert float(re.search(r"([\d.]+)× sooner", note)[1]) > 3
+    assert "MB for its backward pass" in " ".join(str(found).split())
+    followed = attach(few_shot(tmp_path, 8, 1), compact=True)
+    assert trained(followed)[0] == pytest.approx(trained(few_shot(tmp_path, 1, 8))[0], abs=2e-5)
+
+
+@pytest.mark.usefixtures("time_is_work")
+def test_no_larger_batch_is_advised_where_the_gradient_would_change(tmp_path):
+    assert profile(few_shot(tmp_path, 1, 8, label_smoothing_factor=0.1)).notes == ()
+    options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
+    assert profile(trainer_of("masked", tmp_path, **options)).notes == ()
+
+
+def test_rows_that_were_padded_at_tokenization_get_advice_that_works(tmp_path):
+    rows = [
+        {"input_ids": [7] * n + [0] * (50 - n), "attention_mask": [1] * n + [0] * (50 - n)}
+        | {"start_positions": 1, "end_positions": 2}
+        for n in (10, 20, 15, 5)
+    ]
+    trainer = build(tmp_path, "BertForQuestionAnswering", transformers.default_data_collator, rows)
+    found = profile(trainer)
+    assert "leave out 60% of the positions. That changes the loss" in found.notes[0]
+    advised = re.search(r"fastcollate\.\w+\(.*?\)", found.notes[0])[0]
+    trainer.data_collator = eval(advised, {"fastcollate": fastcollate, "tokenizer": tokenizer()})
+    assert next(iter(trainer.get_train_dataloader()))["input_ids"].shape == (4, 20)
+    assert profile(trainer).notes == ()
+    assert trainer.train().global_step == 1
+
+
+def test_sparse_gets_no_credit_for_what_ligers_loss_will_save(tmp_path):
+    trainer = trainer_of("chat", tmp_path)
+    trainer.args.use_liger_kernel = True
+    found = profile(trainer)
+    assert "Liger's fused loss" in found.ways["sparse"].problem
+    assert "without them" in found.notes[0]
+    trainer.args.liger_kernel_config = {"fused_linear_cross_entropy": False}
+    assert profile(trainer).ways["sparse"].speedup > 0
+
+
+def test_gradients_and_an_optimizers_hooks_are_left_alone(tmp_path):
+    trainer, steps = trainer_of("chat", tmp_path), []
+    weight = trainer.model.lm_head.weight
+    weight.grad = before = torch.ones_like(weight)
+    weight.register_post_accumulate_grad_hook(steps.append)
+    profile(trainer)
+    assert (steps, weight.grad is before, before.unique().tolist()) == ([], True, [1])
+    weight.sum().backward()
+    assert len(steps) == 1
 
 
 def test_what_is_no_trainer_is_refused():

@@ -182,9 +182,12 @@ def test_dpo_with_lora_shares_prompts_in_the_reference_too(tmp_path):
     assert_same_run(trained(attach(make(), compact="prefix")), trained(make()))
 
 
+@pytest.mark.parametrize("checkpoints", [False, True])
 @pytest.mark.parametrize("run", COMPACTED)
-def test_profile_leaves_the_metrics_alone(run, tmp_path):
+def test_profile_leaves_the_metrics_alone(run, checkpoints, tmp_path):
     kind, rows, options = COMPACTED[run]
+    options = options | {"gradient_checkpointing": checkpoints}
+    options |= {"gradient_checkpointing_kwargs": {"use_reentrant": True}}
     trainer = build(kind, tmp_path, rows, **options)
     assert fastcollate.profile(trainer).ways["prefix"].gradient_difference < 1e-4
     assert trained(trainer)[1] == trained(build(kind, tmp_path, rows, **options))[1]

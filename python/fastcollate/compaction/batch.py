@@ -14,7 +14,7 @@ from torch.nn import Module
 from fastcollate.compaction.foreign_code import ForeignCode
 from fastcollate.compaction.intercept import Call
 from fastcollate.compaction.model_info import ModelInfo, StackInfo, parameters_of
-from fastcollate.compaction.options import Caller, Unsupported
+from fastcollate.compaction.options import Caller, NoWaste, Unsupported
 from fastcollate.compaction.tensors import HostCopies
 
 IGNORED = -100
@@ -24,7 +24,7 @@ _NOT_IDENTITY = ("attention_mask", "position_ids", "cache_position", "logits_to_
 
 
 def named_arguments(module: Module, call: Call) -> dict[str, Any]:
-    return dict(zip(parameters_of(type(module)), call.args, strict=False)) | call.kwargs
+    return dict(zip(parameters_of(module), call.args, strict=False)) | call.kwargs
 
 
 def is_token_column(value: object) -> bool:
@@ -43,7 +43,7 @@ class ModelCall:
     @cached_property
     def host(self) -> HostCopies:
         """All that the plans may need is read from the device at once."""
-        host, named = HostCopies(), parameters_of(type(self.model))
+        host, named = HostCopies(), parameters_of(self.model)
         columns = [value for name, value in self.arguments.items() if name in named]
         columns += [self.arguments.get(name) for name in ("attention_mask", "position_ids")]
         host.read(filter(is_token_column, [*columns, *self.labels]))
@@ -52,6 +52,18 @@ class ModelCall:
     @cached_property
     def foreign_code(self) -> ForeignCode:
         return ForeignCode.of(self.model)
+
+    @property
+    def reads_last_column(self) -> bool:
+        """`generate` does, also after padding on the right."""
+        if "logits_to_keep" in parameters_of(self.model):
+            kept = self.arguments.get("logits_to_keep")
+            return isinstance(kept, int) and kept == 1
+        return (
+            self.info.has_lm_head
+            and "use_cache" in self.arguments
+            and "labels" not in self.arguments
+        )
 
     def labelled(self, rows: int, width: int) -> NDArray[np.bool_]:
         """Prompt tuning puts its tokens before those that a trainer has labels for."""
@@ -85,6 +97,11 @@ class StackBatch:
     @property
     def is_flash(self) -> bool:
         return "flash" in str(self.stack.config._attn_implementation)
+
+    @property
+    def has_router_loss(self) -> bool:
+        """Such a loss couples the rows, and in some models it counts the padding."""
+        return bool(self.setting("output_router_logits"))
 
     @cached_property
     def positions(self) -> NDArray[np.int64] | None:
@@ -126,12 +143,12 @@ class StackBatch:
         # Without a mask, transformers looks for packs only if there is no cache.
         has_positions = self.arguments.get("position_ids") is not None
         is_needed = has_positions and self.arguments.get("attention_mask") is None
-        takes_it = "use_cache" in parameters_of(type(self.stack))
+        takes_it = "use_cache" in parameters_of(self.stack)
         return bool(takes_it and self.setting("use_cache") and (is_wanted or is_needed))
 
     def arguments_to_use(self) -> dict[str, Any]:
         """The stack's, without the cache that nobody reads."""
-        is_waste = "use_cache" in parameters_of(type(self.stack)) and not self.returns_cache
+        is_waste = "use_cache" in parameters_of(self.stack) and not self.returns_cache
         return self.arguments | ({"use_cache": False} if is_waste else {})
 
     @cached_property
@@ -153,7 +170,7 @@ class StackBatch:
             value
             for name, value in arguments.items()
             if name not in _NOT_IDENTITY
-            and (name in parameters_of(type(module)) or getattr(value, "ndim", 0) > 2)
+            and (name in parameters_of(module) or getattr(value, "ndim", 0) > 2)
         ]
         others = [one for one in given if not _is_setting(one)]
         columns = [column for one in others if (column := self._column(one)) is not None]
@@ -176,8 +193,11 @@ class StackBatch:
             raise Unsupported("the model is asked for its attention weights")
         if self.setting("return_dict") is False:
             raise Unsupported("the model is asked for a tuple")
-        if any(is_cache(one) and one.get_seq_length() for one in self.arguments.values()):
-            raise Unsupported("the rows go on from a cache")
+        for cache in filter(is_cache, self.arguments.values()):
+            if type(cache).__name__ != "DynamicCache":
+                raise NoWaste(f"the model is given a {type(cache).__name__}")
+            if cache.get_seq_length():
+                raise NoWaste("the rows go on from a cache")
 
     @cached_property
     def real(self) -> NDArray[np.bool_]:
@@ -208,6 +228,8 @@ class StackBatch:
             kept[:, 0] = True
         if is_last and model.head == "pooled":
             kept |= self._pooled_by_id(scores_last_token)
+        if is_last and self.outer.reads_last_column:
+            kept[:, -1] = True
         if is_last:
             labelled = self.outer.labelled(*self.shape)
             # A causal model predicts each label from the position before it.

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from fastcollate import ranks
-from fastcollate.compaction.batch import IGNORED, ModelCall, StackBatch
+from fastcollate.compaction.batch import IGNORED, ModelCall, StackBatch, is_cache
 from fastcollate.compaction.dry_run import dry_run
 from fastcollate.compaction.intercept import Call, Steps, intercepting, run, unchanged
 from fastcollate.compaction.kernels import CompactMask
@@ -246,7 +246,7 @@ class StackCheck:
         real[_POISONED] = False
         dropped = DroppedOutputs(real, self._batch.device)
         # A pooler reads the first column, which a real batch would have computed.
-        rows = (real[:, 0] if self._batch.info.has_pooler else real.any(1)).nonzero()[0].tolist()
+        rows = np.flatnonzero(real[:, 0] if self._batch.info.has_pooler else real.any(1)).tolist()
         found, expected = _outputs(output), _outputs(self._plain)
         if [one.shape for one in found] != [one.shape for one in expected]:
             raise Unsupported("the model returns tensors that can't be put back into its rows")
@@ -255,6 +255,9 @@ class StackCheck:
             if (marks := dropped.marks(plain)) is not None:
                 is_real = ~marks.expand_as(plain)[..., 0]
                 one, plain = one[is_real], plain[is_real]
+            elif plain.ndim > 2:  # The last few tokens, in a sliding window's cache.
+                is_real = torch.from_numpy(real[:, -plain.shape[1] :])
+                one, plain = one[is_real], plain[is_real]
             elif plain.shape[:1] == real.shape[:1]:
                 one, plain = one[rows], plain[rows]
             differences.append(relative_difference(one, plain))
@@ -262,7 +265,7 @@ class StackCheck:
 
 
 def _with_uneven_weights(call: Call) -> Steps:
-    """A norm after RoPE makes positions absolute, but a new model's even weights would hide that."""
+    """A norm after RoPE makes positions absolute, which a new model's even weights would hide."""
     output = yield call
     if not isinstance(output, Tensor):
         return output
@@ -270,8 +273,11 @@ def _with_uneven_weights(call: Call) -> Steps:
 
 
 def _outputs(output: Any) -> list[Tensor]:
-    """A cache is filled from the keys and values that attention gets, so it needs no check."""
-    return [one for one in tensors_in(output) if one.is_floating_point()]
+    """Those of a cache too, with each token's heads as its features."""
+    found = [one for one in tensors_in(output) if one.is_floating_point()]
+    layers = (layer for one in output.values() if is_cache(one) for layer in one.layers)
+    cached = tensors_in([[layer.keys, layer.values] for layer in layers])
+    return found + [one.transpose(1, 2).flatten(2) for one in cached if one.ndim == 4]
 
 
 def check_head(real: ModelCall, forward: Callable[..., Any], is_sharded: bool) -> Verdict:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.nn import Module
 
 from fastcollate.compaction import check, layers, sparse
@@ -21,6 +22,7 @@ from fastcollate.compaction.options import (
     Caller,
     CompactOptions,
     NotYetKnown,
+    NoWaste,
     Unsupported,
 )
 from fastcollate.compaction.readers import Readings
@@ -64,16 +66,21 @@ class Chooser:
         self.report.used["sparse"], self.report.logits = verdict.difference, selection.share
         return selection
 
-    def require_waste(self, batch: StackBatch, forward: Forward) -> None:
+    def check_with_all_ranks(self, batch: StackBatch, forward: Forward) -> None:
         if self.info.is_sharded:
             with suppress(Unsupported):
                 try:
                     self._check_engine(batch, forward)
                 except Unsupported:
                     self._check_split(batch, forward)
+
+    def require_waste(self, batch: StackBatch) -> None:
         unique_tokens(batch, self._most_sharing(batch), True, self._least_saving)
         if name := batch.outer.foreign_code.inner:
             raise Unsupported(f"a hook on {name} would see other tensors")
+        # As in gradient caching, and in a reentrant checkpoint round the whole model.
+        if self.caller.may_replay and not torch.is_grad_enabled() and has_dropout(batch.stack):
+            raise NoWaste("a call with dropout and no gradient may be repeated with the same draws")
 
     def engine(
         self, batch: StackBatch, forward: Forward, masks: MaskRecorder
@@ -100,10 +107,6 @@ class Chooser:
                 raise
             raise Unsupported(f"{engine_problem}; and {why}") from None
 
-    def is_head_unknown(self, batch: StackBatch) -> bool:
-        """A router's loss couples the rows, and in some models it counts the padding."""
-        return self.info.has_unknown_head or bool(batch.setting("output_router_logits"))
-
     @property
     def _least_saving(self) -> float:
         return 0.0 if self.options.is_forced else LEAST_SAVING
@@ -115,7 +118,8 @@ class Chooser:
         if "prefix" not in self.options.methods:
             return Sharing.NONE
         outer = batch.outer
-        is_summed = self.caller.sums_over_rows and not self.is_head_unknown(batch)
+        is_coupled = self.info.has_unknown_head or batch.has_router_loss
+        is_summed = self.caller.sums_over_rows and not is_coupled
         if not batch.info.is_causal:
             why = "the model's tokens see those after them"
         elif batch.identity is None:
@@ -127,7 +131,12 @@ class Chooser:
         elif not verdict.sharing:
             why = "the model's mask is not plainly causal, or its outputs changed when it shared"
         else:
-            return min(verdict.sharing, possible_sharing(batch))
+            most = min(verdict.sharing, possible_sharing(batch))
+            # Positions are shifted only if that lets tokens be shared.
+            with suppress(NoWaste):
+                if unique_tokens(batch, most, True, self._least_saving).shared:
+                    return most
+            return Sharing.NONE
         self.report.refuse({"prefix"}, Unsupported(why))
         return Sharing.NONE
 

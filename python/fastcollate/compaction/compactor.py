@@ -1,22 +1,21 @@
-"""Intercepts a model's calls, applies the chosen methods, and looks after what they leave out."""
+"""Intercepts a model's calls, and applies the methods that are chosen for each."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fastcollate import ranks
-from fastcollate.compaction import check, readers
-from fastcollate.compaction.batch import ModelCall, StackBatch, is_cache
+from fastcollate.compaction import head, readers
+from fastcollate.compaction.batch import ModelCall, StackBatch
 from fastcollate.compaction.choice import Chooser
 from fastcollate.compaction.intercept import Call, Handler, Steps, intercepting, unchanged
+from fastcollate.compaction.layers import CompactLayers
 from fastcollate.compaction.masks import MaskRecorder
 from fastcollate.compaction.model_info import ModelInfo, RootInfo, StackInfo, unwrapped
 from fastcollate.compaction.options import (
@@ -24,12 +23,14 @@ from fastcollate.compaction.options import (
     Caller,
     CompactOptions,
     NotYetKnown,
+    NoWaste,
     Unsupported,
 )
-from fastcollate.compaction.readers import DroppedOutputs, Readings
+from fastcollate.compaction.padding import Padding, Replay, Trial
+from fastcollate.compaction.readers import Readings
 from fastcollate.compaction.report import Report
 from fastcollate.compaction.sparse import Selection
-from fastcollate.compaction.tensors import map_tensors
+from fastcollate.compaction.unique_tokens import UniqueTokens
 
 
 @dataclass
@@ -39,6 +40,8 @@ class _Running:
     model: ModelCall
     masks: MaskRecorder = field(default_factory=MaskRecorder)
     selection: Selection | None = None
+    # It ends with the call.
+    scope: ExitStack = field(default_factory=ExitStack)
 
     def selects_from(self, stack: StackInfo) -> bool:
         return self.selection is not None and stack is self.model.info.stacks[-1]
@@ -56,10 +59,13 @@ class Compactor:
     ) -> None:
         """`loss` has what the loss was seen to read. A trainer's models share one."""
         self._root, self._options, self._caller, self._report = root, options, caller, report
-        self._info, self._on_padding_read = RootInfo.of(root), on_padding_read
+        self._info = RootInfo.of(root)
         self._loss: Readings = loss or self._info.checks.setdefault("loss", Readings())
         self._chooser = Chooser(root, self._info, options, caller, report)
-        self._outermost: _Replay | None = None
+        self._padding: Padding | Trial = Padding(
+            root, self._info, caller, self._loss, on_padding_read
+        )
+        self._outermost: Replay | None = None
         self._running: _Running | None = None
 
     @contextmanager
@@ -83,7 +89,7 @@ class Compactor:
     def _on_outermost(self, inner: Handler, call: Call) -> Steps:
         before = self._outermost
         if before is None:
-            self._outermost = _Replay(call, next(self._root.parameters()).device.type)
+            self._outermost = Replay(call, next(self._root.parameters()).device.type)
         try:
             return (yield from inner(call))
         finally:
@@ -91,6 +97,12 @@ class Compactor:
 
     def _on_model(self, model: Module, info: ModelInfo, inner: Handler | None, call: Call) -> Steps:
         """`inner` is the handler of its stack, if the model has no head."""
+        if _is_in_checkpoint():
+            why = "the whole call is in a checkpoint, which would repeat it without compact"
+            self._report.refuse(self._options.methods, Unsupported(why))
+            stacks = (model.get_submodule(stack.name) for stack in info.stacks)
+            with intercepting(dict.fromkeys(stacks, unchanged)):
+                return (yield call)
         running, watches_logits = _Running(ModelCall(model, info, call, self._caller)), False
         if "sparse" in self._options.methods and self._caller.reads_only_loss:
             try:
@@ -104,7 +116,8 @@ class Compactor:
         stacks = (model.get_submodule(stack.name) for stack in info.stacks)
         before, self._running = self._running, running
         try:
-            with running.masks.recording({stack.config._attn_implementation for stack in stacks}):
+            implementations = {stack.config._attn_implementation for stack in stacks}
+            with running.scope, running.masks.recording(implementations):
                 output = yield from (inner or unchanged)(call)
         finally:
             self._running = before
@@ -133,87 +146,55 @@ class Compactor:
         report, wanted = self._report, self._options.methods & LAYER_METHODS
         try:
             batch = StackBatch(stack, info, call, running.model)
-            report.add(batch.size)
-            self._chooser.require_waste(batch, call.function)
-            self._require_unread_padding(batch)
+            self._chooser.check_with_all_ranks(batch, call.function)
+            report.add(batch.size, padding=batch.size - int(batch.real.sum()))
+            self._chooser.require_waste(batch)
+            self._padding.require_unread(batch, self._outermost, self._trial)
             engine, verdict = self._chooser.engine(batch, call.function, running.masks)
-        except NotYetKnown as why:
-            report.refuse(wanted, why)
         except Unsupported as why:
             report.refuse(wanted - report.reasons.keys() or wanted, why)
-            batch = None
+            is_watched = isinstance(why, NotYetKnown)
         else:
             output = yield from engine.steps(call)
             if engine.method is None:
-                report.refuse(wanted, engine.obstacle)
+                report.refuse(wanted, engine.obstacle or NoWaste())
                 return output
             report.used[engine.method] = verdict.difference
             report.computed -= batch.size - engine.count
             # The selection takes only positions that were computed.
             if not batch.kept.all() and not (running.selects_from(info) and len(output) == 1):
-                self._blank_padding(batch, output)
+                self._padding.blank(batch, output)
+            if isinstance(engine, CompactLayers) and engine.tokens and running.selection is None:
+                self._compact_head(running, batch, engine.tokens)
             return output
         output = yield call
-        if batch is not None:
-            self._watch_padding(batch, output)
+        if is_watched and isinstance(self._padding, Padding):
+            self._padding.watch(batch, output)
         return output
 
-    def _require_unread_padding(self, batch: StackBatch) -> None:
-        """The heads of transformers are known. Any other code is first seen at work."""
-        kinds, caller = readers.padding_kinds(batch), self._caller
-        is_unknown = self._chooser.is_head_unknown(batch)
-        if not kinds or not (is_unknown or caller.has_own_loss):
-            return
-        # Other ranks would not join in a further call of the model.
-        may_call_model = not (self._info.is_sharded or ranks.joined())
-        shows_gradient = torch.is_grad_enabled()
-        by_gradient = shows_gradient and (caller.is_training or not may_call_model)
-        if caller.has_own_loss or by_gradient:
-            if not self._loss.read_padding.isdisjoint(kinds):
-                raise Unsupported("the loss reads the outputs at padding")
-            if not shows_gradient and (caller.is_training or not self._loss.has_seen(kinds)):
-                raise Unsupported("no gradient shows whether the loss reads the outputs at padding")
-            if not self._loss.has_seen(kinds):
-                raise NotYetKnown
-        if is_unknown and not by_gradient and self._outermost is not None:
-            key = "head", caller.returns_predictions, *self._outermost.call.kwargs
-            head: Readings = self._info.checks.setdefault(key, Readings())
-            if not head.has_seen(kinds):
-                if not may_call_model or any(map(is_cache, self._outermost.call.kwargs.values())):
-                    raise Unsupported("the model's own head may read the outputs at padding")
-                head.note(kinds, self._head_reads_padding(self._outermost))
-            if not head.read_padding.isdisjoint(kinds):
-                raise Unsupported("the model's head reads the outputs at padding")
-
-    def _head_reads_padding(self, replay: _Replay) -> bool:
-        """Calls the model with zeros at the positions that are left out, and then with noise."""
+    def _trial(self, padding: Trial) -> AbstractContextManager[None]:
         options = replace(self._options, methods=self._options.methods & LAYER_METHODS)
-        outputs = []
-        for with_noise in (False, True):
-            trial = _HeadTrial(self._root, options, self._caller, with_noise)
-            with check.without_effects(self._root, self._info.is_compiled), trial.active():
-                outputs.append(replay.run(unwrapped(self._root)))
-        exempt = [] if self._caller.returns_predictions else trial.dropped
-        return readers.outputs_differ(outputs[0], outputs[1], exempt)
+        trial = Compactor(self._root, options, self._caller, Report())
+        trial._padding = padding
+        return trial.active()
 
-    def _watch_padding(self, batch: StackBatch, output: Any) -> None:
-        kinds = readers.padding_kinds(batch)
+    def _compact_head(self, running: _Running, batch: StackBatch, tokens: UniqueTokens) -> None:
+        """The language modelling heads of transformers treat each token by itself."""
+        model, columns = running.model, running.model.arguments.get("logits_to_keep")
+        is_lm = model.info.has_lm_head and model.info.head == "tokens"
+        if is_lm and batch.info is model.info.stacks[-1] and not isinstance(columns, Tensor):
+            columns = min(columns or batch.shape[1], batch.shape[1])
+            handler = partial(head.on_unique_tokens, tokens, batch.kept, columns)
+            running.scope.enter_context(
+                intercepting({model.model.get_output_embeddings(): handler})
+            )
 
-        def note(reaches_padding: Tensor, reaches_any: Tensor) -> None:
-            if reaches_any:
-                self._loss.note(kinds, bool(reaches_padding))
 
-        if self._caller.is_training:
-            readers.require_gradient(output)
-        DroppedOutputs(batch.kept, batch.device).on_gradient(output, note)
-
-    def _blank_padding(self, batch: StackBatch, output: Any) -> None:
-        dropped, notify = DroppedOutputs(batch.kept, batch.device), self._on_padding_read
-        dropped.fill(output, with_noise=False)
-        is_unknown = self._caller.has_own_loss or self._info.has_unknown_head
-        if self._caller.is_training and is_unknown and torch.is_grad_enabled():
-            readers.require_gradient(output)
-        dropped.on_gradient(output, lambda reaches_padding, _: notify(reaches_padding))
+def _is_in_checkpoint() -> bool:
+    """torch's checkpoints take the tensors that are saved for the backward pass."""
+    innermost = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    hooks = innermost(True) if innermost and torch.is_grad_enabled() else None
+    return bool(hooks and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint")
 
 
 def _more_graphs() -> AbstractContextManager[object]:
@@ -226,45 +207,3 @@ def _more_graphs() -> AbstractContextManager[object]:
         recompile_limit=max(config.recompile_limit, 64)
     )
     return patch
-
-
-class _HeadTrial(Compactor):
-    """Leaves out the padding of a model whose head we don't know yet."""
-
-    def __init__(
-        self, root: Module, options: CompactOptions, caller: Caller, with_noise: bool
-    ) -> None:
-        super().__init__(root, options, caller, Report())
-        self._with_noise = with_noise
-        self.dropped: list[DroppedOutputs] = []
-
-    def _require_unread_padding(self, batch: StackBatch) -> None:
-        pass
-
-    def _blank_padding(self, batch: StackBatch, output: Any) -> None:
-        self.dropped.append(DroppedOutputs(batch.kept, batch.device))
-        self.dropped[-1].fill(output, self._with_noise)
-
-
-class _Replay:
-    """A call that can be made again while it is under way."""
-
-    def __init__(self, call: Call, device_type: str) -> None:
-        # A wrapper may change the dicts that it is given.
-        self.call = _copied(call)
-        # accelerate's autocast is not reentrant: it ends in the state that it last started from.
-        self._autocast: AbstractContextManager[object] = nullcontext()
-        if torch.amp.is_autocast_available(device_type):
-            dtype = torch.get_autocast_dtype(device_type)
-            self._autocast = torch.autocast(
-                device_type, dtype, torch.is_autocast_enabled(device_type)
-            )
-
-    def run(self, module: Module) -> Any:
-        with self._autocast:
-            return _copied(self.call)._replace(function=module.forward).run()
-
-
-def _copied(call: Call) -> Call:
-    args, kwargs = map_tensors(lambda tensor: tensor, (call.args, call.kwargs))
-    return Call(call.function, args, kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -13,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from fastcollate.compaction.foreign_code import HOOKS, dropout_rates, is_foreign
+from fastcollate.compaction.intercept import restore_attributes
 from fastcollate.leaks import models
 
 _IS_CHECKPOINTED, _CHECKPOINT = "gradient_checkpointing", "_gradient_checkpointing_func"
@@ -20,6 +22,8 @@ _IS_CHECKPOINTED, _CHECKPOINT = "gradient_checkpointing", "_gradient_checkpointi
 _CONTAINERS = ("_modules", "_buffers", *HOOKS)
 # Buffers of these types are masks or quantized weights: large, and never written.
 _CONSTANT = (torch.bool, torch.int8, torch.uint8, torch.int32)
+# A second thread would take the first one's changes for what it must restore.
+_lock = threading.RLock()
 
 
 @contextmanager
@@ -35,25 +39,34 @@ def dry_run(
     Evaluation mode would also turn dropout off, but it would hide what couples the rows in
     training, such as batch norm, and it would turn off gradient checkpointing.
     """
-    modules = [module for model in all_models for module in model.modules()]
+    modules = list(dict.fromkeys(module for model in all_models for module in model.modules()))
     configs = [module.config for module in modules if hasattr(type(module), "config_class")]
     owners = list({id(owner): owner for owner in modules + configs}.values())
-    dicts = [vars(owner) for owner in owners]
-    dicts += [vars(module)[name] for module in modules for name in _CONTAINERS]
-    contents = [(one, dict(one)) for one in dicts]
-    buffers = [buffer for model in all_models for buffer in model.buffers()]
-    copies = [(one, one.detach().clone()) for one in buffers if one.dtype not in _CONSTANT]
-    try:
+    with _lock, _restoring(modules, owners):
         for module in modules:
             _use_plain_checkpoints(module, adds_checkpoints)
             for hooks in () if keeps_hooks else (vars(module)[name] for name in HOOKS):
                 for key in [key for key, hook in hooks.items() if is_foreign(hook)]:
                     del hooks[key]
-        for owner in () if keeps_dropout else owners:
-            vars(owner).update(dict.fromkeys(dropout_rates(owner), 0.0))
+        if not keeps_dropout and any(module.training for module in modules):
+            for owner in owners:
+                vars(owner).update(dict.fromkeys(dropout_rates(owner), 0.0))
         with models.keeping_generators(next(all_models[0].parameters()).device):
             yield
+
+
+@contextmanager
+def _restoring(modules: list[Module], owners: list[object]) -> Iterator[None]:
+    attributes = [(owner, dict(vars(owner))) for owner in owners]
+    containers = [vars(module)[name] for module in modules for name in _CONTAINERS]
+    contents = [(one, dict(one)) for one in containers]
+    buffers = [buffer for module in modules for buffer in module.buffers(recurse=False)]
+    copies = [(one, one.detach().clone()) for one in buffers if one.dtype not in _CONSTANT]
+    try:
+        yield
     finally:
+        for owner, saved in attributes:
+            restore_attributes(owner, saved)
         for one, saved in contents:
             _restore(one, saved)
         with torch.no_grad():
@@ -63,7 +76,7 @@ def dry_run(
 
 
 def _use_plain_checkpoints(module: Module, adds_checkpoints: bool) -> None:
-    """`autograd.grad` can't pass through a reentrant checkpoint."""
+    """A reentrant checkpoint warns if there is no gradient, and needs one for its inputs."""
     if adds_checkpoints and hasattr(module, _IS_CHECKPOINTED):
         vars(module)[_IS_CHECKPOINTED] = True
     if vars(module).get(_IS_CHECKPOINTED):

@@ -81,6 +81,20 @@ def own_forward(module: Module) -> Callable[..., Any] | None:
     return (vars(module) if patch is None else patch.replaced).get("forward")
 
 
+def restore_attributes(owner: object, saved: Mapping[str, Any]) -> None:
+    """Puts back what was in `vars(owner)`, but for our patches, which other threads may be using.
+
+    No attribute that stays is missing meanwhile.
+    """
+    attributes = vars(owner)
+    with _lock:
+        is_patched = (id(attributes), "forward") in _patches or "__getstate__" in saved
+        ours = {"forward", "__getstate__"} if is_patched else set()
+        for name in attributes.keys() - saved.keys() - ours:
+            del attributes[name]
+        attributes.update({name: value for name, value in saved.items() if name not in ours})
+
+
 class _Patch:
     def __init__(
         self, holder: dict[str, Any], name: str, function: Callable[..., Any], owner: Module | None
@@ -105,7 +119,8 @@ class _Patch:
                     holder[key] = self.replaced[key]
 
     def _state_without_patch(self) -> dict[str, Any]:
-        state = dict(type(self._owner).__getstate__(self._owner))  # type: ignore[arg-type]
+        kind: Any = type(self._owner)
+        state: dict[str, Any] = dict(kind.__getstate__(self._owner))
         self.remove(state)
         return state
 
@@ -152,7 +167,8 @@ def _start(
     patch: _Patch, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Steps, Call | None, Any]:
     steps = patch.steps(args, kwargs)
-    return steps, *_resume(steps, None)
+    call, output = _resume(steps, None)
+    return steps, call, output
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -81,7 +81,7 @@ def _problem(
     # Neither a checkpoint nor activation offloading may see these tensors.
     unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
     with torch.inference_mode(False), torch.enable_grad(), unhooked:
-        inputs = [random(*one.shape[1::2], one.dtype).requires_grad_() for one in like]
+        inputs = [random(one.shape[1], one.shape[3], one.dtype).requires_grad_() for one in like]
         direction = random(like[0].shape[1], like[2].shape[3], torch.float32)
         try:
             pairs = list(zip(results(kernel), results(kernels.padded), strict=True))

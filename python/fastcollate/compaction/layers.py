@@ -11,16 +11,15 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
-from transformers import DynamicCache
 
-from fastcollate.compaction import attention
+from fastcollate.compaction import attention, caches
 from fastcollate.compaction.batch import StackBatch, is_cache
 from fastcollate.compaction.intercept import Call, Steps, intercepting
 from fastcollate.compaction.kernels import CompactMask
 from fastcollate.compaction.masks import MaskRecorder, MaskRule
-from fastcollate.compaction.model_info import layer_class, parameters_of
+from fastcollate.compaction.model_info import layer_parameters
 from fastcollate.compaction.options import Method, Unsupported
-from fastcollate.compaction.sharing import Sharing, shifted_positions, unique_tokens
+from fastcollate.compaction.sharing import Sharing, shifted_positions, shifts, unique_tokens
 from fastcollate.compaction.tensors import map_tensors, to_device
 from fastcollate.compaction.unique_tokens import UniqueTokens, token_axis
 
@@ -55,7 +54,7 @@ class CompactLayers:
         self._least_saving, self._is_sharded = least_saving, is_sharded
         self.tokens: UniqueTokens | None = None
         self.obstacle: Unsupported | None = None
-        self._by_documents = False
+        self._by_documents = self._is_shifted = False
         # Layers get the same masks and rotations. By id, with the original to keep the id unique.
         self._converted: dict[int, tuple[object, Any]] = {}
         # The last layer's output: padded, its version then, and compact.
@@ -63,7 +62,9 @@ class CompactLayers:
 
     @property
     def method(self) -> Method | None:
-        return self.tokens and ("prefix" if self.tokens.shared else "join")
+        if self.tokens is None:
+            return None
+        return "prefix" if self.tokens.shared else "join"
 
     @property
     def count(self) -> int:
@@ -71,8 +72,9 @@ class CompactLayers:
 
     def steps(self, call: Call) -> Steps:
         batch, arguments = self._batch, self._batch.arguments_to_use()
-        if (positions := shifted_positions(batch, self._sharing)) is not None:
-            arguments["position_ids"] = to_device(positions.clip(0), batch.device)
+        if (by_row := shifts(batch, self._sharing)) is not None:
+            self._is_shifted = True
+            arguments["position_ids"] = to_device(shifted_positions(batch, by_row), batch.device)
         attention.install()
         layers = map(batch.stack.get_submodule, batch.info.layers)
         self._masks.avoids_reads = not (batch.is_flash and batch.documents is not None)
@@ -84,6 +86,8 @@ class CompactLayers:
         return output if self.tokens is None else self._with_recorded_outputs_padded(output)
 
     def _on_layer(self, layer: Module, call: Call) -> Steps:
+        if self._is_shifted:
+            call = caches.with_unshifted_keys(layer, call)
         if self.obstacle is not None:
             return (yield call)
         try:
@@ -92,7 +96,7 @@ class CompactLayers:
             # The real tokens' states are stock's, and the model's own mask hides the others.
             self.obstacle = why.with_traceback(None)
             if self.tokens is not None:
-                _pad_shared_keys(call, self.tokens)
+                caches.pad_shared_keys(call, self.tokens)
             return (yield call)
         output = yield compact
         padded = map_tensors(self._scatter, output)
@@ -103,8 +107,8 @@ class CompactLayers:
         return padded
 
     def _compact_call(self, layer: Module, call: Call) -> Call:
-        kind = layer_class(layer)
-        if kind is None or len(call.args) > len(parameters := parameters_of(kind)):
+        parameters = layer_parameters(layer)
+        if not parameters or len(call.args) > len(parameters):
             raise Unsupported("one of the model's layers takes no attention mask")
         positional = dict(zip(parameters, call.args, strict=False))
         given = {"attention_mask": None} | positional | call.kwargs
@@ -162,9 +166,7 @@ class CompactLayers:
         if name == "attention_mask":
             return self._once(value, lambda: self._compact_mask(tokens, value))
         if is_cache(value):
-            if type(value) is not DynamicCache:
-                raise Unsupported(f"the model fills a {type(value).__name__}")
-            return _PaddedCache(value, tokens)
+            return caches.for_unique_tokens(value, tokens)
         if type(value) in (tuple, list):
             return type(value)(self._compact_argument(tokens, "", x, is_named) for x in value)
         if not isinstance(value, Tensor) or value.ndim == 0:
@@ -188,7 +190,7 @@ class CompactLayers:
     def _compact_mask(self, tokens: UniqueTokens, mask: object) -> CompactMask:
         batch, rule = self._batch, self._masks.rule(mask)
         if mask is not None and not batch.is_flash:
-            shape = getattr(mask, "shape", ())
+            shape: tuple[int, ...] = getattr(mask, "shape", ())
             if len(shape) != 4 or shape[-1] != tokens.width:
                 raise Unsupported("the model's layers get no 4-D attention mask")
         if not self._fits_segments(rule):
@@ -220,32 +222,3 @@ class CompactLayers:
             if output.get(name) is not None:
                 output[name] = map_tensors(restore, output[name])
         return output
-
-
-def _padded_heads(tokens: UniqueTokens, unique: Tensor) -> Tensor:
-    """Keys and values have their heads before their tokens."""
-    return tokens.scatter(unique.transpose(1, 2)).transpose(1, 2)
-
-
-def _pad_shared_keys(call: Call, tokens: UniqueTokens) -> None:
-    """Gemma's layers leave keys and values in a dict, for later layers that now get the rows."""
-    shared = call.kwargs.get("shared_kv_states") or {}
-    for name, tensors in shared.items():
-        shared[name] = map_tensors(partial(_padded_heads, tokens), tensors)
-
-
-class _PaddedCache:
-    """Fills an empty cache with the rows' keys and values, while a layer has the unique tokens'."""
-
-    def __init__(self, cache: DynamicCache, tokens: UniqueTokens) -> None:
-        self._cache, self._tokens = cache, tokens
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._cache, name)
-
-    def update(
-        self, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, Tensor]:
-        padded = (_padded_heads(self._tokens, one) for one in (key, value))
-        self._cache.update(*padded, *args, **kwargs)
-        return key, value

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal, TypeAlias
@@ -34,6 +34,8 @@ _HEADS: dict[HeadKind, str] = {
 _MIXING = (nn.Conv1d, nn.Conv2d, nn.RNNBase)
 # Models with such a setting cut a row into blocks, or pool over it, by its padded width.
 _BY_WIDTH = re.compile("block_size|block_per_row|landmarks|num_hash|chunk_length")
+_SENTENCE_MODULES = {"SentenceTransformer", "CrossEncoder", "Transformer", "Pooling"}
+_SENTENCE_MODULES |= {"Dense", "Normalize", "LogitScore"}
 _STATIC_ROPE = {"default", "linear", "llama3", "yarn", "proportional"}
 
 
@@ -68,7 +70,7 @@ class StackInfo:
             and all(_rope_type(rope) in _STATIC_ROPE for rope in ropes)
             and not any("llama_4_scaling_beta" in rope for rope in ropes)
             and most_tokens is None
-            and "position_ids" in parameters_of(type(stack))
+            and "position_ids" in parameters_of(stack)
         )
         return cls(
             name,
@@ -115,7 +117,7 @@ class RootInfo:
     """The module that the user gave us."""
 
     models: tuple[ModelInfo, ...]
-    # Whether it runs code of its own on the outputs of the models that it holds.
+    # Whether it runs code that we don't know on the outputs of the models that it holds.
     is_wrapper: bool
     is_sharded: bool
     is_compiled: bool
@@ -143,7 +145,9 @@ class RootInfo:
             obstacle = "DataParallel calls copies of the model; start a process for each GPU"
         if any(map(_is_one_graph, compiled)):
             obstacle = "the model is compiled with fullgraph=True; compile it without"
-        is_wrapper = not _is_transformers(unwrapped(root))
+        if any(type(part).__name__ == "MultiVectorEncoder" for part in parts):
+            obstacle = "a multi-vector encoder reads the padding that expands its queries"
+        is_wrapper = not (_is_transformers(inner := unwrapped(root)) or _masks_its_padding(inner))
         return cls(infos, is_wrapper, models.is_sharded(root), bool(compiled), obstacle)
 
     @property
@@ -154,10 +158,14 @@ class RootInfo:
 _known: WeakKeyDictionary[Module, tuple[list[Any], RootInfo]] = WeakKeyDictionary()
 
 
+def parameters_of(module: Module) -> tuple[str, ...]:
+    """The names that its class's `forward` takes, in order."""
+    return _parameters(type(module).forward)
+
+
 @cache
-def parameters_of(kind: type[Module]) -> tuple[str, ...]:
-    """The names that its `forward` takes, in order."""
-    parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
+def _parameters(method: Callable[..., Any]) -> tuple[str, ...]:
+    parameters = list(inspect.signature(method).parameters.values())[1:]
     return tuple(p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
 
 
@@ -178,7 +186,7 @@ def _is_transformers(module: Module) -> bool:
 
 def _takes_tokens(module: Module) -> bool:
     is_model = _is_transformers(module)
-    return is_model and {"input_ids", "attention_mask"} <= set(parameters_of(type(module)))
+    return is_model and {"input_ids", "attention_mask"} <= set(parameters_of(module))
 
 
 def _outermost_models(module: Module, name: str) -> Iterable[tuple[str, Module]]:
@@ -198,6 +206,16 @@ def unwrapped(module: Module) -> Module:
         if package in ("torch", "deepspeed") and name in module._modules:
             return unwrapped(module._modules[name])
     return module
+
+
+def _masks_its_padding(module: Module) -> bool:
+    """Whether it is made of those modules of sentence-transformers that read only real tokens."""
+    if _is_transformers(unwrapped(module)):
+        return True
+    is_theirs = type(module).__module__.startswith("sentence_transformers.")
+    if not is_theirs or type(module).__name__ not in _SENTENCE_MODULES:
+        return False
+    return type(module).__name__ == "Dense" or all(map(_masks_its_padding, module.children()))
 
 
 def _is_compiled(module: Module) -> bool:
@@ -228,15 +246,15 @@ def _layers(stack: Module) -> tuple[str, ...]:
     found: list[str] = []
     for name, part in stack.named_modules():
         is_inner = any(name.startswith(f"{layer}.") for layer in found)
-        if isinstance(part, nn.ModuleList) and not is_inner and any(map(layer_class, part)):
+        if isinstance(part, nn.ModuleList) and not is_inner and any(map(layer_parameters, part)):
             found += [f"{name}.{number}" for number in range(len(part))]
     return tuple(found)
 
 
-def layer_class(layer: Module | None) -> type[Module] | None:
-    """The class whose `forward` gets the layer's arguments, within any wrappers of torch's."""
-    kinds = (type(part) for part in (layer.modules() if layer is not None else ()))
-    return next((kind for kind in kinds if "attention_mask" in parameters_of(kind)), None)
+def layer_parameters(layer: Module | None) -> tuple[str, ...]:
+    """Those of the layer within any wrappers of torch's, or none if it takes no attention mask."""
+    each = map(parameters_of, layer.modules() if layer is not None else ())
+    return next((names for names in each if "attention_mask" in names), ())
 
 
 def _coupling(parts: list[Module]) -> str | None:

@@ -39,7 +39,10 @@ class Caller:
     reads_cache: bool = False
     # Whether it is a trainer's code that we don't know. Its first step shows what it reads.
     has_own_loss: bool = False
+    # Whether it is a trainer's training step.
     is_training: bool = False
+    # Whether it may repeat a call without `compact`, with the same dropout, to get its gradient.
+    may_replay: bool = False
     # Rows that share a token share its dropout, which changes the expectation of any other loss.
     sums_over_rows: bool = False
     # Whether each layer may be called only once.
@@ -53,8 +56,10 @@ class Unsupported(Exception):
 
 
 class NoWaste(Unsupported):
-    def __init__(self) -> None:
-        super().__init__("the batch has too little waste")
+    """An ordinary reason, which draws no warning."""
+
+    def __init__(self, why: str = "the batch has too little waste") -> None:
+        super().__init__(why)
 
 
 class NotYetKnown(Unsupported):

@@ -1,4 +1,4 @@
-"""Finds out whether code that we don't know reads the outputs that `compact` leaves out."""
+"""Ways to see whether a head or a loss reads the outputs that `compact` leaves out."""
 
 from __future__ import annotations
 
@@ -41,8 +41,11 @@ class Readings:
     def note(self, kinds: set[str], is_read: bool) -> None:
         (self.read_padding if is_read else self.ignored_padding).update(kinds)
 
+    def reads_any(self, kinds: set[str]) -> bool:
+        return not self.read_padding.isdisjoint(kinds)
+
     def has_seen(self, kinds: set[str]) -> bool:
-        return kinds <= self.ignored_padding or not self.read_padding.isdisjoint(kinds)
+        return kinds <= self.ignored_padding or self.reads_any(kinds)
 
 
 def padding_kinds(batch: StackBatch) -> set[str]:

@@ -10,8 +10,8 @@ from fastcollate.compaction.options import (
     LAYER_METHODS,
     METHODS,
     Method,
-    NoWaste,
     NotYetKnown,
+    NoWaste,
     Unsupported,
 )
 
@@ -25,8 +25,9 @@ _WORDS = {
 
 @dataclass
 class Report:
-    # Of the padded batches, and how many of them the layers computed.
+    # Of the padded batches; those that are padding; and those that the layers computed.
     positions: int = 0
+    padding: int = 0
     computed: int = 0
     # The share of the logits that "sparse" computed in the last call.
     logits: float = 1.0
@@ -39,9 +40,16 @@ class Report:
     # Whether a later step may use a method that this one could not yet.
     is_provisional: bool = False
 
-    def add(self, positions: int) -> None:
+    def add(self, positions: int, padding: int) -> None:
+        """A call, as if all of it were computed."""
         self.positions += positions
+        self.padding += padding
         self.computed += positions
+
+    @property
+    def skipped(self) -> float:
+        """The share of the positions that the layers did not compute."""
+        return 1 - self.computed / self.positions if self.positions else 0.0
 
     def refuse(self, methods: Set[Method], why: Unsupported) -> None:
         self.reasons |= dict.fromkeys(methods, str(why))
@@ -56,9 +64,11 @@ class Report:
         return not self.used and main <= self.ruled_out
 
     def __str__(self) -> str:
+        if not (self.used or self.reasons):
+            return "compact has seen no call of the model."
         done = [_WORDS[method] for method in METHODS[:3] if method in self.used][-1:]
         if done:
-            done[0] += f", so the layers compute {self.computed / self.positions:.0%} of the batch"
+            done[0] += f", so the layers compute {1 - self.skipped:.0%} of the positions"
         if "sparse" in self.used:
             done.append(f"skips the logits of {1 - self.logits:.0%} of the positions")
         line = f"compact {', and '.join(done) or 'computes the plain batch'}."

@@ -33,21 +33,26 @@ def possible_sharing(batch: StackBatch) -> Sharing:
     return Sharing.ANY_COLUMNS if is_relative else Sharing.SAME_COLUMNS
 
 
-def shifted_positions(batch: StackBatch, sharing: Sharing) -> NDArray[np.int64] | None:
-    """Positions that start at 0 in every row, if the rows' own don't agree.
-
-    A cache holds its keys rotated by their positions, so those must stay. So must the positions
-    of padding that is read.
-    """
+def shifts(batch: StackBatch, sharing: Sharing) -> NDArray[np.int64] | None:
+    """What to take from each row's positions so that all start at 0, if their own don't agree."""
     is_masked = batch.arguments.get("attention_mask") is not None
-    if sharing < Sharing.ANY_COLUMNS or batch.returns_cache or not is_masked:
+    # What a kernel gives for padding that attends to nothing may depend on its position.
+    if sharing < Sharing.ANY_COLUMNS or not is_masked or (batch.kept != batch.real).any():
         return None
-    if (batch.kept != batch.real).any():
-        return None
-    positions = _positions(batch)
-    firsts = np.take_along_axis(positions, batch.real.argmax(1)[:, None], 1)
+    firsts = np.take_along_axis(_positions(batch), batch.real.argmax(1)[:, None], 1)
     is_needless = (firsts == firsts[0]).all() or batch.documents is not None
-    return None if is_needless else positions - firsts
+    has_no_room = (batch.real[:, :1] & (firsts != 0)).any()
+    return None if is_needless or has_no_room else firsts
+
+
+def shifted_positions(batch: StackBatch, shifts: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The first column gets the shift itself, so RoPE's table has the rotation that undoes it.
+
+    That column is padding wherever the shift is not 0.
+    """
+    positions = (_positions(batch) - shifts).clip(0)
+    positions[:, :1] = shifts
+    return positions
 
 
 def unique_tokens(
@@ -81,6 +86,6 @@ def _features(
         columns = columns - np.maximum.accumulate(columns * documents, 1)
     elif sharing == Sharing.ANY_COLUMNS:
         columns = columns - batch.real.argmax(1)[:, None]
-    shifted = shifted_positions(batch, sharing)
-    positions = _positions(batch) if shifted is None else shifted
+    by_row = shifts(batch, sharing)
+    positions = _positions(batch) if by_row is None else _positions(batch) - by_row
     return np.stack([*batch.identity, batch.real, columns, positions], -1, dtype=np.int64)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fastcollate.compaction.batch import IGNORED, ModelCall, is_token_column
+from fastcollate.compaction.model_info import parameters_of
 from fastcollate.compaction.options import NoWaste, Unsupported
 from fastcollate.compaction.tensors import to_device
 
@@ -26,6 +27,9 @@ def require_support(call: ModelCall) -> None:
     kept = arguments.get("logits_to_keep", 0)
     if arguments.get("shift_labels") is not None or isinstance(kept, Tensor) or kept:
         raise Unsupported("the batch selects its logits itself")
+    for name, value in arguments.items():
+        if getattr(value, "ndim", 0) > 2 and name not in parameters_of(call.model):
+            raise Unsupported(f"the head may read {name} beside the labels")
     if arguments.get("return_dict", call.model.config.return_dict) is False:
         raise Unsupported("the model is asked for a tuple")
 

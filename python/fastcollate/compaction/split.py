@@ -36,6 +36,7 @@ class Split:
     """Raises `Unsupported` if the call can't be split, or is best left whole."""
 
     method: Method = "split"
+    obstacle = None
 
     def __init__(self, batch: StackBatch, is_one_part: bool, is_forced: bool) -> None:
         _require_support(batch)
@@ -148,7 +149,7 @@ def _sort_arguments(batch: StackBatch) -> tuple[dict[str, Tensor], dict[str, Any
             raise Unsupported(f"the model's {name} does not have one value for each token")
         elif shape[:2] == (rows, width) or (name in _CONTEXT and shape[:1] == (rows,)):
             per_row[name] = value
-        elif shape and name not in parameters_of(type(batch.stack)) and "cu_seq" not in name:
+        elif shape and name not in parameters_of(batch.stack) and "cu_seq" not in name:
             # A column for the loss, such as a reward's margin, which `**kwargs` swallows.
             settings[name] = value
         else:

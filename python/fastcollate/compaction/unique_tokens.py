@@ -59,11 +59,11 @@ class UniqueTokens:
 
     def take(self, unique: Tensor, slots: Tensor) -> Tensor:
         """`unique[slots]`, where a shared token may come many times."""
-        return _Take.apply(unique, slots, 0, slots.shape, self.shared)
+        return _Take.apply(unique, slots.flatten(), 0, slots.shape, self.shared)
 
 
 class _Take(torch.autograd.Function):  # type: ignore[misc]
-    """`index_select` into axes of the given sizes, with a shared token's gradient summed in float32.
+    """`index_select` into axes of given sizes, with a shared token's gradient summed in float32.
 
     Its result is no view, since FSDP loses track of a view that a model changes in place.
     """

@@ -9,7 +9,7 @@ from fastcollate.trainer.budget import Budget
 from fastcollate.trainer.columns import warn_of_unread
 from fastcollate.trainer.replacement import guard_labels, has_replacement, replacement
 from fastcollate.trainer.report import Profile
-from fastcollate.trainer.versions import check_trainer
+from fastcollate.trainer.versions import check_collates, check_trainer
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -50,8 +50,8 @@ def attach(
         pack: Trains on rows that are joined, up to this many tokens a batch, instead. The layout
             that keeps them apart in this model is found by experiment. Evaluation stays padded.
         compact: Skips the work on padding, on logits without a label and on shared prefixes. Each
-            step keeps its rows, loss and gradient, which is checked before the first. It serves
-            any collator. "split", "join", "prefix" or "sparse" asks for that way alone.
+            step keeps its rows, loss and gradient. It serves any collator, and also GRPO, RLOO and
+            sentence-transformers. "split", "join", "prefix" or "sparse" asks for one method.
 
     Raises:
         ValueError: The collator has no replacement, or the trainer can't take such batches.
@@ -78,8 +78,8 @@ def profile(trainer: Trainer) -> Profile:
     (0.5, True)
 
     Returns:
-        The fields `seconds`, `fetching`, `padding`, `unlabelled`, `speedup`, `max_tokens`, `call`,
-        and `ways`, each of which has a `speedup`, a `gradient_difference` and a `problem`.
+        The fields `seconds`, `fetching`, `padding`, `unlabelled`, `speedup`, `max_tokens`, `notes`,
+        `call` and `ways`, each of which has a `speedup`, a `gradient_difference` and a `problem`.
     """
     check_trainer(trainer, "profile")
     from fastcollate.trainer.profiling import measure
@@ -96,6 +96,7 @@ def _attach(trainer: Trainer, budget: Budget | None, compact: CompactOptions | N
     check_not_patched(trainer, collates=collates, compacts=compact is not None)
     remedy = None
     if collates:
+        check_collates(trainer)
         collator = replacement(trainer.data_collator)
         remedy = fit(trainer, budget.collator(collator) if budget else collator, budget)
         warn_of_unread(trainer, collator)

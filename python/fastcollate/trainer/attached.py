@@ -10,6 +10,7 @@ from collections import deque
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cache
+from inspect import isfunction
 from typing import TYPE_CHECKING, Any
 
 from fastcollate.collation.foreign import needs_of
@@ -19,11 +20,11 @@ from fastcollate.protocols import CollateFn
 from fastcollate.trainer import loaders, weights
 from fastcollate.trainer.budget import Budget, read_in_place
 from fastcollate.trainer.checkpoints import CheckpointCallback
-from fastcollate.trainer.compacting import Compacting, Compaction
+from fastcollate.trainer.compacting import Compacting, CompactingOnline, Compaction
 from fastcollate.trainer.gathering import gathering_unevenly
 from fastcollate.trainer.replacement import check_labels
 from fastcollate.trainer.resuming import PlannedBatches
-from fastcollate.trainer.versions import stock_class
+from fastcollate.trainer.versions import is_online, stock_class
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -119,7 +120,8 @@ def _subclass(kind: type, *mixins: type) -> type:
 
 
 def check_not_patched(trainer: Trainer, *, collates: bool, compacts: bool) -> None:
-    methods = {name for mixin in _mixins(collates, compacts) for name in vars(mixin)}
+    kinds = (kind for mixin in _mixins(trainer, collates, compacts) for kind in mixin.__mro__)
+    methods = {name for kind in kinds for name, value in vars(kind).items() if isfunction(value)}
     if names := methods & vars(trainer).keys():
         raise ValueError(
             f"trainer.{min(names)} was set on the object, and would hide the one that attach adds; "
@@ -127,8 +129,11 @@ def check_not_patched(trainer: Trainer, *, collates: bool, compacts: bool) -> No
         )
 
 
-def _mixins(collates: bool, compacts: bool) -> list[type]:
-    return [*[Attached] * collates, *[Compacting] * compacts]
+def _mixins(trainer: Trainer, collates: bool, compacts: bool) -> list[type]:
+    return [
+        *[Attached] * collates,
+        *[CompactingOnline if is_online(trainer) else Compacting] * compacts,
+    ]
 
 
 def install(
@@ -143,7 +148,7 @@ def install(
     if remedy is not None:
         trainer._fastcollate.budget, trainer._fastcollate.remedy = budget, remedy
     trainer._compaction = compact and Compaction(compact)
-    mixins = _mixins(remedy is not None, compact is not None)
+    mixins = _mixins(trainer, remedy is not None, compact is not None)
     kind: type = stock_class(trainer)
     trainer.__class__ = _subclass(kind, *mixins)
     # Loaders with persistent workers are kept, and hold the collator that they were made with.

@@ -13,22 +13,16 @@ from torch import Tensor
 from torch.nn import Module
 
 from fastcollate.compaction.compactor import Compactor
-from fastcollate.compaction.dry_run import needs_one_part
 from fastcollate.compaction.options import Caller, CompactOptions, Unsupported
 from fastcollate.compaction.readers import Readings, refuse_gradient
 from fastcollate.compaction.report import Log, Report
 from fastcollate.protocols import Columns
-from fastcollate.trainer.budget import ranks_share_batches
-from fastcollate.trainer.versions import stock_class
+from fastcollate.trainer import losses, regrouping
 
 if TYPE_CHECKING:
     from transformers import Trainer
 else:
     Trainer = object
-
-# We have read these losses. They use nothing but what the model computes from the labels.
-_SUMS_OVER_ROWS = {"Trainer", "Seq2SeqTrainer", "SFTTrainer"}
-_KNOWN_LOSSES = _SUMS_OVER_ROWS | {"DPOTrainer", "KTOTrainer", "RewardTrainer"}
 
 
 @dataclass
@@ -40,56 +34,92 @@ class Compaction:
     logs: defaultdict[str, Log] = field(default_factory=lambda: defaultdict(Log))
     # For each backward pass since the optimizer's last step: whether it reached skipped padding.
     padding_reads: list[Tensor] = field(default_factory=list)
-    # Of the training step that is under way.
+    # Of the training or evaluation step that is under way.
     step: tuple[Caller, Report] | None = None
+    # Whether the model has turned out not to share prefixes.
+    shares_nothing: bool = False
+
+    @contextmanager
+    def stepping(self, trainer: Trainer, caller: Caller) -> Iterator[Report]:
+        self.step = _, report = caller, Report()
+        if why := losses.obstacle(trainer):
+            report.refuse(self.options.methods, Unsupported(why))
+        try:
+            yield report
+        finally:
+            self.step = None
+        if not (report.used or report.reasons) and caller.is_training:
+            why = "the trainer calls the model outside compute_loss"
+            report.refuse(self.options.methods, Unsupported(why))
+        during = "In training" if caller.is_training else "In evaluation"
+        self.logs[during].write(report, during)
+        self.shares_nothing |= caller.is_training and "prefix" in report.ruled_out
 
     @contextmanager
     def active(
         self, trainer: Trainer, model: Module, caller: Caller, report: Report
     ) -> Iterator[None]:
         """`model` is the one that is trained, in its wrappers. A reference is compacted too."""
+        found = () if losses.obstacle(trainer) else (getattr(trainer, "ref_model", None), model)
         with ExitStack() as scope:
-            if obstacle := _obstacle(trainer):
-                report.refuse(self.options.methods, Unsupported(obstacle))
-            for one in () if obstacle else (model, getattr(trainer, "ref_model", None)):
-                if isinstance(one, Module):
-                    compactor = Compactor(
-                        one, self.options, caller, report, self.readings, self.padding_reads.append
-                    )
-                    scope.enter_context(compactor.active())
+            for one in dict.fromkeys(one for one in found if isinstance(one, Module)):
+                compactor = Compactor(
+                    one, self.options, caller, report, self.readings, self.padding_reads.append
+                )
+                scope.enter_context(compactor.active())
             yield
         self.readings.end_step()
 
+    @contextmanager
+    def through_backward(
+        self, trainer: Trainer, model: Module, caller: Caller, report: Report
+    ) -> Iterator[None]:
+        """sentence-transformers' cached losses call the model again in the backward pass.
+
+        That call must be compacted as the first was, or its dropout would differ. On a GPU it would
+        be made from another thread.
+        """
+        with ExitStack() as scope:
+            if losses.is_stock_retrieval(trainer, model):
+                scope.enter_context(torch.autograd.set_multithreading_enabled(False))
+                scope.enter_context(self.active(trainer, model, caller, report))
+            yield
+
     def refuse_padding_reads(self) -> None:
         """One read from the device serves all of a step's batches."""
-        reads, self.padding_reads = self.padding_reads, []
+        reads = [one.to(self.padding_reads[0].device) for one in self.padding_reads]
+        self.padding_reads.clear()
         if reads:
-            refuse_gradient(torch.stack([one.to(reads[0].device) for one in reads]).any())
+            refuse_gradient(torch.stack(reads).any())
 
 
-class Compacting(Trainer):  # type: ignore[misc]
+class _Stepping(Trainer):  # type: ignore[misc]
     _compaction: Compaction
 
-    def training_step(self, model: Module, inputs: Columns, *args: Any, **kwargs: Any) -> Any:
-        own, report = self._compaction, Report()
-        own.step = training_caller(self, model), report
-        try:
-            loss = super().training_step(model, inputs, *args, **kwargs)
-        finally:
-            own.step = None
-        own.logs["training"].write(report, "In training")
+    def training_step(self, model: Module, *args: Any, **kwargs: Any) -> Any:
+        own, caller = self._compaction, losses.caller_of(self, model, is_training=True)
+        with (
+            own.stepping(self, caller) as report,
+            own.through_backward(self, model, caller, report),
+        ):
+            loss = super().training_step(model, *args, **kwargs)
         if self.accelerator.sync_gradients:
             own.refuse_padding_reads()
         return loss
 
+
+class Compacting(_Stepping):
+    """For a trainer whose `compute_loss` calls the model."""
+
     def compute_loss(self, model: Module, inputs: Columns, *args: Any, **kwargs: Any) -> Any:
-        if self._compaction.step is None:
+        own = self._compaction
+        if own.step is None or not own.step[0].is_training:
             return super().compute_loss(model, inputs, *args, **kwargs)
-        caller, report = self._compaction.step
+        caller, report = own.step
         caller = replace(caller, labels=inputs.get("labels"))
         if args[0] if args else kwargs.get("return_outputs"):  # From a user's `training_step`.
             caller = replace(caller, reads_only_loss=False, has_own_loss=True, sums_over_rows=False)
-        with self._compaction.active(self, model, caller, report):
+        with own.active(self, model, caller, report):
             return super().compute_loss(model, inputs, *args, **kwargs)
 
     def prediction_step(
@@ -97,46 +127,50 @@ class Compacting(Trainer):  # type: ignore[misc]
     ) -> Any:
         if getattr(self.args, "predict_with_generate", False) and not prediction_loss_only:
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
-        own, report = self._compaction, Report()
-        caller = Caller(
+        caller = replace(
+            losses.caller_of(self, model, is_training=False),
             reads_only_loss=bool(prediction_loss_only),
             returns_predictions=not prediction_loss_only,
-            has_own_loss=not _is_among(_KNOWN_LOSSES, self, "prediction_step"),
             labels=inputs.get("labels"),
         )
-        with own.active(self, model, caller, report):
-            result = super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
-        own.logs["evaluation"].write(report, "In evaluation")
-        return result
+        with (
+            self._compaction.stepping(self, caller) as report,
+            self._compaction.active(self, model, caller, report),
+        ):
+            return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
 
 
-def training_caller(trainer: Trainer, model: Module) -> Caller:
-    return Caller(
-        reads_only_loss=True,
-        has_own_loss=not _is_among(_KNOWN_LOSSES, trainer),
-        is_training=True,
-        sums_over_rows=_is_among(_SUMS_OVER_ROWS, trainer),
-        needs_one_part=needs_one_part(model),
-    )
+class CompactingOnline(_Stepping):
+    """For GRPO and RLOO. Their scoring passes go through one method, and generation does not."""
 
+    # The optimizer's step, how many of its micro-batches have been given, and the next ones.
+    _regrouping: tuple[object, int, list[Columns]] = (None, 0, [])
 
-def _is_among(names: set[str], trainer: Trainer, *more_methods: str) -> bool:
-    """Whether the loss is computed by one of these classes of transformers and trl alone."""
-    kind = stock_class(trainer)
-    methods = (
-        getattr(kind, name, None) for name in ("compute_loss", "_compute_loss", *more_methods)
-    )
-    return trainer.compute_loss_func is None and all(
-        method.__module__.startswith(("transformers.", "trl.trainer."))
-        and method.__qualname__.partition(".")[0] in names
-        for method in methods
-        if method is not None
-    )
+    def _get_per_token_logps_and_entropies(self, model: Module, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as scope:
+            if step := self._compaction.step:
+                scope.enter_context(self._compaction.active(self, model, *step))
+            return super()._get_per_token_logps_and_entropies(model, *args, **kwargs)
 
+    def prediction_step(self, model: Module, *args: Any, **kwargs: Any) -> Any:
+        with self._compaction.stepping(self, losses.caller_of(self, model, is_training=False)):
+            return super().prediction_step(model, *args, **kwargs)
 
-def _obstacle(trainer: Trainer) -> str | None:
-    if trainer.args.device.type == "xla":
-        return "XLA would compile the model again for each shape"
-    if ranks_share_batches(trainer):
-        return "tensor, context and sequence parallelism are unsupported"
-    return None
+    def _prepare_inputs(self, *args: Any, **kwargs: Any) -> Any:
+        inputs, own = super()._prepare_inputs(*args, **kwargs), self._compaction
+        if own.step is None or not own.step[0].is_training:
+            return inputs
+        update = id(self.state), self.state.global_step
+        known, given, waiting = self._regrouping
+        if known != update:
+            given, waiting = 0, []
+        if not waiting:
+            may_share = "prefix" in own.options.methods and not own.shares_nothing
+            if not may_share or regrouping.obstacle(self):
+                return inputs
+            start = self._step % self.args.steps_per_generation
+            left = self.current_gradient_accumulation_steps - given
+            batches = self._buffered_inputs[start : start + left]
+            waiting = regrouping.regrouped(batches, self.pad_to_multiple_of)
+        self._regrouping = update, given + 1, waiting[1:]
+        return waiting[0]

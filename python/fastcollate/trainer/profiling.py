@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import statistics
 import time
 from contextlib import ExitStack
-from dataclasses import replace
-from itertools import islice
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,17 +14,16 @@ from tqdm.auto import tqdm
 from transformers import Trainer
 
 from fastcollate.compaction.dry_run import dry_run
-from fastcollate.compaction.options import METHODS, CompactOptions
-from fastcollate.compaction.readers import Readings
+from fastcollate.compaction.options import LAYER_METHODS, METHODS, CompactOptions
 from fastcollate.compaction.report import Report
-from fastcollate.compaction.tensors import map_tensors
 from fastcollate.leaks import models
 from fastcollate.protocols import Columns
-from fastcollate.trainer.compacting import Compaction, training_caller
+from fastcollate.trainer import advice, losses, regrouping
 from fastcollate.trainer.equal_budget import equal_budget
+from fastcollate.trainer.measured_step import MeasuredStep, fetch, generate
 from fastcollate.trainer.replacement import has_replacement
 from fastcollate.trainer.report import LEAST_GAIN, Profile, WayProfile
-from fastcollate.trainer.versions import stock_class
+from fastcollate.trainer.versions import is_online
 from fastcollate.trainer.waste import Waste
 
 _BATCHES = 16
@@ -36,110 +31,143 @@ _BATCHES = 16
 _SECONDS, _MOST_ROUNDS = 3.0, 5
 # The gradients of so many weights, spread over the model, are compared, and so much of each.
 _WEIGHTS, _ELEMENTS = 16, 2**18
-# Keeps small gradients from vanishing in float16. A power of two rounds nothing.
-_SCALE = 256.0
-_CHOICES = {
-    "plain": CompactOptions(frozenset()),
-    **{method: CompactOptions(frozenset([method]), is_forced=True) for method in METHODS},
-    "together": CompactOptions(),
-}
 
 
 def measure(trainer: Trainer) -> Profile:
-    found = (trainer.model, getattr(trainer, "ref_model", None))
+    found = (trainer.model, getattr(trainer, "ref_model", None), *losses.loss_modules(trainer))
     all_models = [trainer.accelerator.unwrap_model(one) for one in found if isinstance(one, Module)]
-    model, args = all_models[0], trainer.args
-    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or models.is_sharded(model):
+    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or models.is_sharded(all_models[0]):
         raise ValueError(
             "a sharded model can't run before training; profile it in one process, without "
             "DeepSpeed or FSDP"
         )
+    if why := losses.unsupported_trainer(trainer):
+        raise ValueError(f"{why}; compact leaves its batches as they are")
+    args = trainer.args
+    checkpoints = getattr(args, "activation_checkpointing", args.gradient_checkpointing)
     with ExitStack() as scope:
-        total = 2 * len(_CHOICES) + 1
-        progress = tqdm(desc="Profiling", total=total, disable=args.disable_tqdm, leave=False)
-        scope.enter_context(progress)
-        checkpoints = getattr(args, "activation_checkpointing", args.gradient_checkpointing)
+        progress = scope.enter_context(
+            tqdm(desc="Profiling", disable=args.disable_tqdm, leave=False)
+        )
         scope.enter_context(
             dry_run(all_models, keeps_dropout=True, keeps_hooks=True, adds_checkpoints=checkpoints)
         )
-        batches, fetching = _fetch(trainer)
-        has_decoder = bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
-        batch, waste = _typical(batches, has_decoder)
-        step, budget = _Step(trainer, model, batch), equal_budget(trainer)
-        progress.update()
-        with dry_run(all_models, keeps_hooks=True):
-            differences, problems = _compare_gradients(step, progress)
-        times = _time(step, ["plain", *differences], progress)
+        return _Profiler(trainer, all_models, progress).profile()
 
-    plain, ways = times["plain"], {}
-    for method in METHODS:
-        if method in times:
-            ways[str(method)] = WayProfile(plain / times[method], differences[method])
+
+class _Profiler:
+    def __init__(self, trainer: Trainer, all_models: list[Module], progress: tqdm) -> None:
+        self._trainer, self._models, self._progress = trainer, all_models, progress
+        self._step = MeasuredStep(trainer, all_models[0])
+        liger, has_fused_loss = advice.liger(trainer)
+        self._notes = [liger]
+        self._choices = {"plain": CompactOptions(frozenset())}
+        self._choices |= {one: CompactOptions(frozenset([one]), is_forced=True) for one in METHODS}
+        self._choices["together"] = CompactOptions()
+        self._problems: dict[str, str] = {}
+        if has_fused_loss:
+            self._problems["sparse"] = "Liger's fused loss will not build the logits either"
+            self._choices["together"] = CompactOptions(LAYER_METHODS)
+            del self._choices["sparse"]
+        progress.total = 2 * len(self._choices) + 1
+
+    def profile(self) -> Profile:
+        trainer = self._trainer
+        batches, waits = fetch(trainer, 1 if is_online(trainer) else _BATCHES)
+        if is_online(trainer):
+            (batch, regrouped), waste = self._generated(batches[0]), Waste()
         else:
-            ways[method] = WayProfile(problem=problems[method])
-    if args.dataloader_num_workers:  # They fetch while the model works.
-        fetching = max(fetching - plain, 0.0)
-    speedup = plain / times.get("together", plain)
-    return Profile(
-        seconds=plain,
-        fetching=fetching / (fetching + plain),
-        padding=waste.padding / max(waste.positions, 1),
-        unlabelled=max(0.0, 1 - waste.labelled / waste.output_tokens) if waste.outputs else None,
-        ways=ways,
-        speedup=speedup,
-        max_tokens=budget,
-        call=_call(trainer, speedup, {name: way.speedup or 0 for name, way in ways.items()}),
-    )
+            config = getattr(self._models[0], "config", None)
+            batch, waste = _typical(batches, bool(getattr(config, "is_encoder_decoder", False)))
+            regrouped = batch
+        self._progress.update()
+        self._models[0].train()
+        with dry_run(self._models, keeps_hooks=True):
+            differences, report = self._compare_gradients(batch)
+        times = self._time(batch, regrouped, ["plain", *differences])
+        plain = times["plain"]
+        ways = {
+            str(method): WayProfile(plain / times[method], differences[method])
+            if method in times
+            else WayProfile(problem=self._problems[method])
+            for method in METHODS
+        }
+        if not is_online(trainer):
+            together = self._choices["together"]
+            self._notes.append(
+                advice.larger_batch(self._step, batch, min(times.values()), together)
+            )
+            if report.used.keys().isdisjoint(LAYER_METHODS):
+                self._notes.append(advice.padded_rows(self._step, batches))
+        # The first wait includes starting up, and the last may be none: accelerate reads ahead.
+        fetching = statistics.mean(waits[1:-1] or waits)
+        if trainer.args.dataloader_num_workers:  # They fetch while the model works.
+            fetching = max(fetching - plain, 0.0)
+        speedup = plain / times.get("together", plain)
+        # A trainer that tokenizes or generates in its step has no padding in its batches.
+        padded = waste if waste.positions else report
+        return Profile(
+            seconds=plain,
+            fetching=fetching / (fetching + plain),
+            padding=padded.padding / max(padded.positions, 1),
+            unlabelled=max(0.0, 1 - waste.labelled / waste.output_tokens)
+            if waste.outputs
+            else None,
+            ways=ways,
+            speedup=speedup,
+            max_tokens=equal_budget(trainer),
+            call=_call(trainer, speedup, {name: way.speedup or 0 for name, way in ways.items()}),
+            notes=tuple(filter(None, self._notes)),
+        )
 
+    def _generated(self, prompts: object) -> tuple[Columns, Columns]:
+        start = time.perf_counter()
+        batches = generate(self._trainer, prompts)
+        seconds, steps = time.perf_counter() - start, self._trainer.args.steps_per_generation
+        self._notes.append(
+            f"These figures are the update's. Generating and scoring the answers of {steps} "
+            f"batches took {seconds:.3g} s more, and compact leaves generation alone."
+        )
+        if why := regrouping.obstacle(self._trainer):
+            self._notes.append(f"The answers to one prompt stay in different batches, since {why}.")
+        return batches
 
-class _Step:
-    """The trainer's own loss and its gradients, on one batch. It logs and counts nothing."""
+    def _compare_gradients(self, batch: Columns) -> tuple[dict[str, float], Report]:
+        """How far the gradient differs for each choice that skips work, and the last report."""
+        step, weights, differences = self._step, _some_weights(self._models[0]), {}
+        for choice, options in self._choices.items():
+            for _ in range(2):
+                with models.keeping_generators(step.trainer.args.device):
+                    gradients, report = step.run(batch, options)
+                # The first run may only show what the loss reads.
+                if not step.on_any_rank(report.is_provisional):
+                    break
+            found = (gradients.get(id(one), torch.zeros_like(one)) for one in weights)
+            sample = torch.cat([one.flatten()[:_ELEMENTS].float().cpu() for one in found])
+            del gradients
+            if choice == "plain":
+                plain = sample
+            elif step.on_any_rank(bool(report.used)):
+                differences[choice] = float((sample - plain).norm() / plain.norm().clamp(min=1e-30))
+            why = losses.obstacle(step.trainer) or "the loss does not call the model"
+            self._problems[choice] = next(iter(report.reasons.values()), why)
+            self._progress.update()
+        return differences, report
 
-    def __init__(self, trainer: Trainer, model: Module, batch: Columns) -> None:
-        self.trainer, self.model, self._batch = trainer, model, trainer._prepare_inputs(batch)
-        self._items = Trainer.get_batch_samples(
-            trainer, iter([self._batch]), 1, trainer.args.device
-        )[1]
-        self._readings = Readings()
-
-    def run(self, choice: str, weights: list[Tensor]) -> tuple[list[Tensor], Report]:
-        # A loss may write into the batch.
-        batch, report = map_tensors(Tensor.clone, self._batch), Report()
-        caller = replace(training_caller(self.trainer, self.model), labels=batch.get("labels"))
-        compaction, double = Compaction(_CHOICES[choice], self._readings), stand_in(self.trainer)
-        self.model.train()
-        with (
-            compaction.active(self.trainer, self.model, caller, report),
-            # Before training, the model does not have its autocast yet.
-            models.autocast_of(self.trainer),
-        ):
-            compute = stock_class(self.trainer).compute_loss
-            loss = compute(double, self.model, batch, num_items_in_batch=self._items).mean()
-        return torch.autograd.grad(loss * _SCALE, weights, materialize_grads=True), report
-
-    def on_any_rank(self, is_true: bool) -> bool:
-        """A loss may gather from all ranks, so they must make the same calls."""
-        flag = torch.tensor(float(is_true), device=self.trainer.args.device)
-        return bool(self.trainer.accelerator.reduce(flag) > 0)
-
-
-def _compare_gradients(step: _Step, progress: tqdm) -> tuple[dict[str, float], dict[str, str]]:
-    """For each choice that changes the batch, how far its gradient differs. For each other, why."""
-    weights, differences, problems = _some_weights(step.model), {}, {}
-    for choice in _CHOICES:
-        with models.keeping_generators(step.trainer.args.device):
-            gradients, report = step.run(choice, weights)
-        if step.on_any_rank(report.is_provisional):
-            with models.keeping_generators(step.trainer.args.device):
-                gradients, report = step.run(choice, weights)
-        sample = torch.cat([one.flatten()[:_ELEMENTS].float().cpu() for one in gradients])
-        if choice == "plain":
-            plain = sample
-        elif step.on_any_rank(bool(report.used)):
-            differences[choice] = float((sample - plain).norm() / plain.norm().clamp(min=1e-30))
-        problems[choice] = next(iter(report.reasons.values()), "the loss does not call the model")
-        progress.update()
-    return differences, problems
+    def _time(self, batch: Columns, regrouped: Columns, choices: list[str]) -> dict[str, float]:
+        times, progress = dict.fromkeys(choices, float("inf")), self._progress
+        progress.total, begun = progress.n + len(choices), time.perf_counter()
+        for _ in range(_MOST_ROUNDS):
+            for choice in choices:
+                options = self._choices[choice]
+                seconds = self._step.seconds(
+                    regrouped if "prefix" in options.methods else batch, options
+                )
+                times[choice] = min(times[choice], seconds)
+                progress.update(progress.n < progress.total)
+            if self._step.on_any_rank(time.perf_counter() - begun > _SECONDS):
+                break
+        return times
 
 
 def _some_weights(model: Module) -> list[Tensor]:
@@ -151,79 +179,12 @@ def _some_weights(model: Module) -> list[Tensor]:
     return found[:: len(found) // _WEIGHTS | 1]
 
 
-def _time(step: _Step, choices: list[str], progress: tqdm) -> dict[str, float]:
-    weights = [weight for weight in step.model.parameters() if weight.requires_grad]
-    device, times = step.trainer.args.device, dict.fromkeys(choices, float("inf"))
-    progress.total, begun = progress.n + len(choices), time.perf_counter()
-    for _ in range(_MOST_ROUNDS):
-        for choice in choices:
-            start = _now(device)
-            step.run(choice, weights)
-            times[choice] = min(times[choice], _now(device) - start)
-            progress.update(progress.n < progress.total)
-        if step.on_any_rank(time.perf_counter() - begun > _SECONDS):
-            break
-    return times
-
-
-def stand_in(trainer: Trainer) -> Trainer:
-    """A copy with its own counters and metrics, which logs nothing."""
-
-    def copied(value: Any, depth: int) -> Any:
-        if not isinstance(value, dict | list) or not depth:
-            return value
-        twin = copy.copy(value)
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            twin[key] = copied(item, depth - 1)
-        return twin
-
-    double = copy.copy(trainer)
-    own = {name: value for name, value in vars(trainer).items() if "dataset" not in name}
-    vars(double).update(copied(own, 4), log=lambda *_, **__: None)
-    # The training loop sets it, and some losses read it.
-    vars(double).setdefault("current_gradient_accumulation_steps", 1)
-    return double
-
-
-def _fetch(trainer: Trainer) -> tuple[list[Columns], float]:
-    """The first batches, and the usual wait for one. The collator's generators don't move."""
-    double, prepared = stand_in(trainer), list(trainer.accelerator._dataloaders)
-    shared = (getattr(trainer.data_collator, name, None) for name in ("tokenizer", "model"))
-    kept = [trainer, trainer.model, trainer.processing_class, *shared]
-    double.data_collator = copy.deepcopy(trainer.data_collator, {id(one): one for one in kept})
-    if hasattr(trainer, "_fastcollate"):
-        own = trainer._fastcollate
-        double._fastcollate = replace(own, callback=copy.copy(own.callback))
-    loader, batches, waits = double.get_train_dataloader(), [], []
-    try:
-        start = time.perf_counter()
-        for batch in islice(loader, _BATCHES):
-            waits.append(time.perf_counter() - start)
-            batches.append(map_tensors(Tensor.cpu, batch))
-            start = time.perf_counter()
-    finally:
-        trainer.accelerator._dataloaders[:] = prepared
-        # accelerate takes a loader for the active one until it is told otherwise.
-        if loader in trainer.accelerator.gradient_state.dataloader_references:
-            loader.end()
-    if not batches:
-        raise ValueError("the trainer's train_dataset gives no batch; add rows")
-    # The first wait includes starting up, and accelerate reads one ahead, so the last may be none.
-    return batches, statistics.mean(waits[1:-1] or waits)
-
-
 def _typical(batches: list[Columns], has_decoder: bool) -> tuple[Columns, Waste]:
     """The batch whose share of padding is nearest to that of all, and the waste of all."""
     each = np.array([Waste.of(batch, has_decoder) for batch in batches])
     total = Waste(*each.sum(0).tolist())
     shares = each[:, 1] / each[:, 0].clip(1)
     return batches[abs(shares - total.padding / max(total.positions, 1)).argmin()], total
-
-
-def _now(device: torch.device) -> float:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-    return time.perf_counter()
 
 
 def _call(trainer: Trainer, together: float, alone: dict[str, float]) -> str:

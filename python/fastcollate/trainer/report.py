@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ LEAST_GAIN = 1.05
 
 @dataclass(frozen=True)
 class WayProfile:
-    """The figures are `None` if the way is not used, and then `problem` says why."""
+    """The figures are `None` if the method is not used, and then `problem` says why."""
 
     speedup: float | None = None
     gradient_difference: float | None = None
@@ -30,11 +31,13 @@ class Profile:
     unlabelled: float | None
     # By the name that `compact=` takes.
     ways: Mapping[str, WayProfile]
-    # Of `compact=True`, which chooses among the ways and combines them.
+    # Of `compact=True`, which chooses among the methods and combines them.
     speedup: float
     # The budget that gives an epoch as many steps as it has now, if there can be one.
     max_tokens: int | None
     call: str
+    # Advice beyond `compact`, and what the figures leave out.
+    notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         lines = [
@@ -44,7 +47,7 @@ class Profile:
         ]
         if self.unlabelled is not None:
             lines.append(f"Without a label          {self.unlabelled:.0%} of the tokens")
-        lines += ["", "Way        Speed-up   Gradient difference"]
+        lines += ["", "Method     Speed-up   Gradient difference"]
         for name, way in self.ways.items():
             if way.speedup is None:
                 lines.append(f"{name:10} not used: {way.problem}")
@@ -54,6 +57,7 @@ class Profile:
         if self.max_tokens is not None:
             budget = f"max_tokens={self.max_tokens}"
             lines.append(f"{budget} would keep the number of steps, with other rows in each.")
+        lines += [textwrap.fill(note, 96, break_on_hyphens=False) for note in self.notes]
         helps = max(self.speedup, *(way.speedup or 0 for way in self.ways.values())) >= LEAST_GAIN
         lines.append("For the same steps, faster:" if helps else "compact would not help here.")
         return "\n".join([*lines, f"    {self.call}"])

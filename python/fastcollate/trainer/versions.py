@@ -18,14 +18,23 @@ def stock_class(trainer: Trainer) -> type[Trainer]:
     return getattr(trainer, "_stock", type(trainer))
 
 
+def is_online(trainer: Trainer) -> bool:
+    """Whether it generates its own batches, as GRPO and RLOO do."""
+    kinds = (kind for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.trainer."))
+    return any(kind.__name__ in ("GRPOTrainer", "RLOOTrainer") for kind in kinds)
+
+
+def check_collates(trainer: Trainer) -> None:
+    if any(kind.__module__.startswith("sentence_transformers.") for kind in type(trainer).__mro__):
+        raise ValueError(
+            "sentence-transformers' trainers are unsupported by attach, unless compact=True is its "
+            "only argument: their losses need the columns that their own collator makes"
+        )
+
+
 def check_trainer(trainer: Trainer, caller: str) -> None:
     if not hasattr(trainer, "data_collator") or not hasattr(trainer, "callback_handler"):
         raise ValueError(f"{caller} takes a built trainer, not a {type(trainer).__name__}")
-    if any(kind.__module__.startswith("sentence_transformers.") for kind in type(trainer).__mro__):
-        raise ValueError(
-            f"sentence-transformers' trainers are unsupported by {caller}: they tokenize while "
-            "they collate, and their losses need the columns that their own collator makes"
-        )
     # Earlier trainers lack methods that we call, and scale losses in another way.
     if transformers_version() < (4, 53):
         version = sys.modules["transformers"].__version__

@@ -1,9 +1,10 @@
-"""`compact` in a loop that a user wrote."""
+"""Compacts the calls of a model in a block of the user's own code."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from torch.nn import Module
 
@@ -14,16 +15,16 @@ from fastcollate.compaction.report import Log, Report
 
 
 @contextmanager
-def compacting_in_loop(model: Module, labels: object) -> Iterator[None]:
-    info, options, report = RootInfo.of(model), CompactOptions(), Report()
+def block(model: Module, options: CompactOptions, caller: Caller) -> Iterator[Report]:
+    info, report = RootInfo.of(model), Report()
     if info.obstacle:
         report.refuse(options.methods, Unsupported(info.obstacle))
-        yield
+        yield report
     else:
         # It imports transformers, which a model without any of its parts doesn't need.
         from fastcollate.compaction.compactor import Compactor
 
-        caller = Caller(reads_only_loss=True, needs_one_part=needs_one_part(model), labels=labels)
+        caller = replace(caller, may_replay=True, needs_one_part=needs_one_part(model))
         with Compactor(model, options, caller, report).active():
-            yield
-    info.checks.setdefault("log", Log()).write(report, "In this loop")
+            yield report
+    info.checks.setdefault("log", Log()).write(report, "In your code")
