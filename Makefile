@@ -23,7 +23,7 @@ test: build-torch build-tf .venv/transformers-4/.installed
 
 # Runs the Python source in place, so only a change to the Rust source builds anything.
 test-fast: .venv/torch/.installed target/in-place
-	PYTHONPATH=$(CURDIR)/python .venv/torch/bin/python -m pytest -q -n 2 -m 'not slow' $(ARGS)
+	PYTHONPATH=$(CURDIR)/python .venv/torch/bin/python -m pytest -q -n 2 --fast $(ARGS)
 
 target/in-place: Cargo.lock $(shell find rust -type f) | $(TOOLS)/uv
 	$(MAKE) build-torch

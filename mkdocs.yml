@@ -50,6 +50,9 @@ nav:
       - guides/faster-trainer.md
       - guides/chat-lora.md
       - guides/preferences.md
+      - guides/grpo.md
+      - guides/scoring.md
+      - guides/retrieval.md
       - guides/masked-lm.md
       - guides/pretraining.md
       - guides/images-and-speech.md
@@ -72,6 +75,8 @@ nav:
       - Training:
           - reference/trainer.md
           - reference/compact.md
+          - reference/families.md
+          - reference/profile.md
           - reference/trl.md
       - Data:
           - reference/loader.md
@@ -84,4 +89,5 @@ nav:
           - reference/robustness.md
   - Internals:
       - internals/architecture.md
+      - internals/compacting.md
       - internals/developing.md

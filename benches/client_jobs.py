@@ -53,7 +53,10 @@ def _unique_share(batches, is_causal):
 
 
 def _inference(model, inner, score, chunks):
-    """Stock and the block score each chunk in turn. The block's time includes its check."""
+    """Stock and the block score each chunk in turn, after two rows to warm up."""
+    for block in (nullcontext(), fastcollate.compacting(model)):
+        with block:
+            score(chunks[0][:2])
     seconds, scores, batches = [0.0, 0.0], [[], []], _batches_of(inner)
     for chunk in chunks:
         for side, block in enumerate((nullcontext(), fastcollate.compacting(model))):

@@ -27,6 +27,18 @@ def pytest_addoption(parser):
     parser.addoption(
         "--emulated", action="store_true", help="allow for qemu-user's speed and its limits"
     )
+    parser.addoption(
+        "--fast", action="store_true", help="run one case of each test, and none that is slow"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--fast"):
+        cases = {}
+        for item in items:
+            if not item.get_closest_marker("slow"):
+                cases.setdefault(item.nodeid.partition("[")[0], []).append(item)
+        items[:] = [all_cases[len(all_cases) // 2] for all_cases in cases.values()]
 
 
 def pytest_configure(config):

@@ -70,6 +70,9 @@ SCRIPTS = {
     "faster.py": r"Padding +60%.*stock: .* loss (0\.\d{4})\ncompact: .* loss \1",
     "chat.py": r"Answer: Try \w+!",
     "preferences.py": r"wins in 100% of the pairs",
+    "grpo.py": r"Steps: 1",
+    "score.py": r"\['Paris', 'Washington', 'Tokyo'\]\nThe layers skipped [5-8]\d%",
+    "retrieval.py": r'The "break" statement\ncompact skips the padding',
     "masked.py": r"stay apart.*from 10\.\d to [0-8]\.\d\. Resumed, the weights are the same: True",
     "train.py": r"step 20, epoch 0, 2 ranks.*\nstep 30, .* 1 ranks.*step 200, epoch 1, .* [0-5]\.",
     "images.py": r"It sees: red green blue yellow",
@@ -89,6 +92,7 @@ RECIPES = [
 PROGRAMS = {"python": [sys.executable], "torchrun": [sys.executable, "-m", "torch.distributed.run"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scripts", "commands"), RECIPES)
 def test_a_guide_works_as_it_is_written(scripts, commands):
     install, *runs = map(shlex.split, commands.splitlines())

@@ -48,6 +48,7 @@ def test_tensors_keep_their_dtype():
     assert whole.tolist() == [logits[0].tolist(), [logits[0, 0].item(), 0]]
 
 
+@pytest.mark.slow
 @needs_torch
 def test_two_ranks_get_the_same_result_or_the_same_error(tmp_path):
     from processes import gatherings, on_two_ranks

@@ -5,6 +5,7 @@ from reference import assert_same
 from tiny import TOKENIZER
 
 
+@pytest.mark.slow
 def test_ray_hands_a_collator_arrow_tables(monkeypatch, tmp_path):
     pytest.importorskip("torch")
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")

@@ -176,6 +176,7 @@ def test_lengths_follow_the_datasets_order(stored):
         source.take([24])
 
 
+@pytest.mark.slow
 @needs_torch
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_workers_read_in_place(stored, method):

@@ -46,6 +46,7 @@ columns = st.recursive(st.sampled_from(SCALARS), containers, max_leaves=4).flatm
 )
 
 
+@pytest.mark.slow
 @given(columns)
 def test_nested_values_come_back_equal(cells):
     rows = [{"cell": cell, "n": n} for n, cell in enumerate(cells)]

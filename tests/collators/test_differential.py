@@ -66,6 +66,7 @@ FLOATS = st.floats(-9, 9)
 LABELS = [st.integers(0, 3), FLOATS, st.booleans(), st.integers(0, 3).map(np.int64)]
 
 
+@pytest.mark.slow
 @given(st.data(), tokenizers, frameworks, widths, multiples)
 def test_padding(data, tokenizer, framework, width, multiple):
     name = data.draw(st.sampled_from(["label", "labels", "label_ids", "score"]))

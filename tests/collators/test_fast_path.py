@@ -145,6 +145,7 @@ def test_a_padding_collator_gives_the_same_either_way(framework, kind):
     compare_both_ways(cases())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["masked", "causal", "words", "spans", "flattening", "trl"])
 def test_an_objective_gives_the_same_either_way(framework, kind):
     @st.composite

@@ -90,7 +90,10 @@ def test_a_checkpoint_round_the_whole_model_repeats_its_dropout(reentrant):
         with fc.compacting(model):
             return loss(model, batch)
 
-    assert_same(step(model, batch, in_a_block), step(model, batch, loss))
+    expected = step(model, batch, loss)
+    assert_same(step(model, batch, in_a_block), expected)
+    with fc.compacting(model):
+        assert_same(step(model, batch, loss), expected)
 
 
 def test_a_gradient_at_padding_is_an_error_whose_advice_works():

@@ -11,7 +11,18 @@ import transformers
 from torch.nn import functional
 
 import fastcollate as fc
-from compacting import STEPS, assert_same_run, counting, padding, sharp, trained, uneven
+from compacting import (
+    CHAT,
+    CLASSES,
+    STEPS,
+    assert_same_run,
+    counting,
+    padding,
+    replies,
+    sharp,
+    trained,
+    uneven,
+)
 from families import PAD, batch_of, build
 from steps import assert_same, forced_step, share_of_work, step, step_in_loop
 from trainers import build as build_trainer
@@ -331,3 +342,102 @@ def test_llama_4_is_left_alone_where_its_layers_would_count_positions():
     assert model.config.no_rope_layers.count(0)
     short, long = (share_of_work(model, batch_of("causal", "right", n)) for n in (20, 60))
     assert short < 0.8 < long
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_the_first_step_under_autocast_has_all_its_gradients(is_wrapped):
+    def with_autocast(run):
+        with torch.autocast("cpu", torch.float16):
+            return run(model, batch)
+
+    model = Pooling(masked_mean) if is_wrapped else build("causal", "llama")
+    batch = batch_of("classes" if is_wrapped else "causal", "right", 40)
+    assert_same(with_autocast(step_in_loop), with_autocast(step), 0.01)
+
+
+def test_a_frozen_backbones_states_may_be_changed_in_place(tmp_path):
+    class Maximum(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            states = model.bert(inputs["input_ids"], inputs["attention_mask"]).last_hidden_state
+            states[inputs["attention_mask"] == 0] = -1e9
+            return model.classifier(states.amax(1)).square().mean()
+
+    def make():
+        model = sharp("BertForSequenceClassification")
+        model.bert.requires_grad_(False)
+        return build_trainer(tmp_path, model, padding(), uneven(32), kind=Maximum, **STEPS)
+
+    assert_same_run(trained(fc.attach(make(), compact=True)), trained(make()))
+
+
+def test_a_head_that_reads_detached_padding_trains_alike(tmp_path):
+    def pool(states, mask):
+        return masked_mean(states, mask) + states.detach().mean(1)
+
+    def make():
+        return build_trainer(tmp_path, Pooling(pool), padding(), uneven(32, **CLASSES), **STEPS)
+
+    assert_same_run(trained(fc.attach(make(), compact=True)), trained(make()), less_work=False)
+
+
+def test_a_head_with_several_poolings_and_a_metric():
+    class Counting(Pooling):
+        def forward(self, input_ids, attention_mask, labels, pool):
+            self.pool = POOLS[pool][0]
+            self.seen.append(pool)
+            self.rows += len(labels)
+            return super().forward(input_ids, attention_mask, labels)
+
+    model, batch = Counting(None), batch_of("classes", "right", 40)
+    model.seen, model.rows = [], torch.zeros(())
+    shares = [share_of_work(model, batch | {"pool": pool}) for pool in ("first", "mean")]
+    assert shares[0] < 0.8 < shares[1]
+    assert (model.seen, model.rows) == (["first"] * 3 + ["mean"] * 3, 24)
+
+
+@pytest.mark.parametrize("family", ["llama", "bloom"])
+def test_a_wrapper_that_goes_on_from_the_default_cache(family):
+    class TwoStages(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lm, self.options = build("causal", family, use_cache=True), {}
+
+        def forward(self, input_ids, attention_mask):
+            cache = self.lm(input_ids, attention_mask=attention_mask, **self.options).cache
+            mask = functional.pad(attention_mask, (0, 2), value=1)
+            return self.lm(
+                input_ids[:, :2], attention_mask=mask, cache=cache, labels=input_ids[:, :2]
+            )
+
+    model, batch = TwoStages(), batch_of("causal", "right", 200)
+    del batch["labels"]
+    assert (share_of_work(model, batch) < 0.8) == (family == "llama")
+
+
+def test_a_loss_that_needs_the_cache_of_a_split_batch_is_told_to_ask_for_it(tmp_path):
+    class GoesOn(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            output = model(**inputs, **self.options)
+            if self.state.global_step == 0:
+                return output.loss
+            ids, mask = (
+                inputs["input_ids"],
+                functional.pad(inputs["attention_mask"], (0, 2), value=1),
+            )
+            return model(
+                ids[:, :2], attention_mask=mask, cache=output.cache, labels=ids[:, :2]
+            ).loss
+
+    def make(**options):
+        rows, collator = uneven(**CHAT), replies()
+        arguments = STEPS | {"use_cache": True}
+        trainer = build_trainer(
+            tmp_path, build("causal", "bloom"), collator, rows, kind=GoesOn, **arguments
+        )
+        trainer.options = options
+        return trainer
+
+    with pytest.raises(RuntimeError, match="pass use_cache=True in the call"):
+        fc.attach(make(), compact="split").train()
+    ours = trained(fc.attach(make(use_cache=True), compact="split"))
+    assert_same_run(ours, trained(make()), less_work=False)

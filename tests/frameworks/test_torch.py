@@ -185,6 +185,7 @@ def test_a_blocking_move_pins_nothing(pinnings):
     assert pinnings == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "start",
     [
@@ -229,6 +230,7 @@ def test_a_batch_goes_into_torch_compile_and_tree_map():
     assert torch.utils._pytree.tree_map(torch.neg, batch).input_ids.tolist() == [[-7, -8], [-9, 0]]
 
 
+@pytest.mark.slow
 def test_trainer_with_workers_ends_with_the_same_weights(bert, tmp_path):
     datasets = pytest.importorskip("datasets")
     data = datasets.Dataset.from_list(

@@ -62,6 +62,7 @@ def test_the_shares_hold_over_an_epoch_and_along_it(by, limit, shuffle):
     assert max(mixture.passes) == 1
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.tuples(st.integers(1, 40), st.integers(1, 5)), min_size=1, max_size=3),
     st.sampled_from(["rows", "tokens"]),

@@ -47,6 +47,7 @@ def run(make, stints, last):
     return seen, loaders
 
 
+@pytest.mark.slow
 @given(st.sampled_from(LIMITS), st.booleans(), STINTS, st.integers(1, 5), st.booleans())
 def test_each_row_is_seen_once_through_any_changes(limit, shuffle, stints, last, is_mixed):
     data = fc.mix([ROWS[:200], ROWS[200:]], [1, 2]) if is_mixed else ROWS
@@ -61,6 +62,7 @@ def test_each_row_is_seen_once_through_any_changes(limit, shuffle, stints, last,
     assert list(loaders[0]) == list(fresh)
 
 
+@pytest.mark.slow
 @given(st.sampled_from(LIMITS[:2] + LIMITS[3:]), st.booleans(), STINTS, st.integers(1, 5))
 def test_a_shared_stream_gives_each_row_once_through_any_changes(limit, shuffle, stints, last):
     def make(**ranks):
@@ -145,6 +147,7 @@ def test_a_state_of_version_1_loads_with_other_ranks(case):
     assert sorted(seen) == list(range(released.COUNT))
 
 
+@pytest.mark.slow
 def test_a_run_under_torchrun_goes_on_with_fewer_ranks_when_one_is_killed(tmp_path):
     pytest.importorskip("torch")
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}

@@ -331,6 +331,7 @@ def test_tensorflow_gets_every_row_of_an_iterator():
     assert sorted(n for batch in batches for n in batch["n"].numpy()) == list(range(len(ROWS)))
 
 
+@pytest.mark.slow
 def test_two_ranks_with_uneven_streams_train_stop_together_and_resume(tmp_path):
     pytest.importorskip("torch")
     first, second = on_two_ranks(streamed_training, tmp_path)

@@ -70,6 +70,7 @@ def test_a_dataloader_gets_the_same_batches_in_every_epoch(workers):
         assert [batch.id for batch in theirs] == [batch.id for batch in ours]
 
 
+@pytest.mark.slow
 def test_two_ranks_that_stop_and_resume_end_with_the_same_weights(tmp_path):
     def result(phase, rank):
         return json.loads((tmp_path / f"{phase}-{rank}.json").read_text())

@@ -181,6 +181,7 @@ def epoch(batches):
     return [batch["labels"].tobytes() for batch in batches]
 
 
+@pytest.mark.slow
 @needs_torch
 @pytest.mark.parametrize("persistent", [False, True])
 def test_workers_and_epochs_differ_and_repeat_whatever_else_runs(persistent):
@@ -198,6 +199,7 @@ def test_workers_and_epochs_differ_and_repeat_whatever_else_runs(persistent):
     assert masks == run("spawn", 2, lambda: epoch(loader(masker(seed=0))))
 
 
+@pytest.mark.slow
 @needs_torch
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 @pytest.mark.parametrize("per_example", [False, True])
@@ -220,6 +222,7 @@ def test_state_resumes_workers_at_the_end_of_an_epoch(persistent):
     assert epoch(loader(resumed, persistent=persistent)) == epoch(batches)
 
 
+@pytest.mark.slow
 @needs_torch
 def test_the_workers_of_two_real_ranks_share_no_mask(tmp_path):
     from processes import masks_of_workers, on_two_ranks

@@ -56,6 +56,7 @@ assert len(plan_packing([5, 3, 4, 2], 8)) == 2
 """)
 
 
+@pytest.mark.slow
 def test_packing_stops_early_and_leaves_no_file(tmp_path):
     pytest.importorskip("datasets")
     script = """

@@ -94,6 +94,7 @@ def test_a_huge_range_of_column_names_is_refused(name):
 SHAPES = {"long": (1, 200_000), "many": (12_000, 2)}
 
 
+@pytest.mark.slow
 @pytest.mark.exhausts_memory
 @capped(*itertools.product(NAMES, SHAPES))
 def test_memory_may_run_out_at_any_step(case):

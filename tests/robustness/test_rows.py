@@ -243,6 +243,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @capped(*CHANGES)
 def test_a_token_that_changes_the_batch_gets_no_stray_memory_read(case):
     places_and_delays = ((0, 0), (0, 1), (2, 1))

@@ -61,6 +61,7 @@ def test_a_run_on_a_stream_resumes_and_has_other_batches_in_each_epoch(run, tmp_
     assert np.array_equal(weights(resumed), weights(unbroken))
 
 
+@pytest.mark.slow
 def test_streams_on_two_ranks(tmp_path):
     ranks = on_two_ranks(partial(streams_of_a_rank, tmp_path), tmp_path)
     for (steps, first, trained), (other_steps, second, other) in zip(*ranks, strict=True):

@@ -100,6 +100,7 @@ RUNS = {
     "truncated": ("GRPO", {"mask_truncated_completions": True, "pad_to_multiple_of": 3}, True),
     "two generations a step": ("GRPO", {"steps_per_generation": 2}, True),
     "checkpointing": ("GRPO", {"gradient_checkpointing": True}, True),
+    "head in float32": ("GRPO", {"cast_lm_head_to_fp32": True}, True),
     "RLOO": ("RLOO", {}, True),
     # In these a step has only some of a group's answers.
     "two steps a generation": ("GRPO", {"steps_per_generation": 8}, None),

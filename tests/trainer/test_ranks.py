@@ -23,6 +23,7 @@ from trainers import (
 )
 
 
+@pytest.mark.slow
 def test_two_ranks(tmp_path, subtests):
     """One test, since the processes take long to start."""
     ranks = on_two_ranks(partial(runs_of_a_rank, tmp_path), tmp_path)
@@ -50,6 +51,7 @@ def test_two_ranks(tmp_path, subtests):
         assert np.array_equal(ranks[0]["predicted"], alone.label_ids)
 
 
+@pytest.mark.slow
 def test_a_run_goes_from_one_rank_to_two_and_back_within_an_epoch(tmp_path, subtests):
     seen = {}
     for kind in RESUMED:

@@ -114,6 +114,7 @@ def test_answers_in_uneven_batches_give_the_gradient_of_one_large_batch(run, tmp
         attach(trainer, pack=70)
 
 
+@pytest.mark.slow
 def test_ranks_with_unequal_numbers_of_answers_train_together(tmp_path):
     ranks = on_two_ranks(partial(budgets_of_a_rank, tmp_path), tmp_path)
     for (lines, own), (other_lines, other), total in zip(*ranks, (48, 24, 48), strict=True):

@@ -34,8 +34,16 @@ def is_token_column(value: object) -> bool:
 class ModelCall:
     """One call of an outermost model of transformers."""
 
-    def __init__(self, model: Module, info: ModelInfo, call: Call, caller: Caller) -> None:
+    def __init__(
+        self,
+        model: Module,
+        info: ModelInfo,
+        call: Call,
+        caller: Caller,
+        has_unknown_head: bool = False,
+    ) -> None:
         self.model, self.info, self.caller = model, info, caller
+        self.is_read_by_unknown = caller.has_own_loss or has_unknown_head
         self.arguments = named_arguments(model, call)
         given = [self.arguments.get(name) for name in _LABELS]
         self.labels = list(filter(is_token_column, given)) or [caller.labels]
@@ -136,19 +144,27 @@ class StackBatch:
         return bool((self.kept & is_blind).any())
 
     @cached_property
-    def returns_cache(self) -> bool:
+    def needs_cache(self) -> bool:
+        """Whether the call must fill a cache."""
         if any(map(is_cache, self.arguments.values())):
             return True
         is_wanted = self.outer.caller.reads_cache or self.outer.arguments.get("use_cache")
         # Without a mask, transformers looks for packs only if there is no cache.
         has_positions = self.arguments.get("position_ids") is not None
         is_needed = has_positions and self.arguments.get("attention_mask") is None
-        takes_it = "use_cache" in parameters_of(self.stack)
-        return bool(takes_it and self.setting("use_cache") and (is_wanted or is_needed))
+        return self._makes_cache and bool(is_wanted or is_needed)
 
-    def arguments_to_use(self) -> dict[str, Any]:
-        """The stack's, without the cache that nobody reads."""
-        is_waste = "use_cache" in parameters_of(self.stack) and not self.returns_cache
+    @property
+    def returns_cache(self) -> bool:
+        """Likewise, or code that we don't know may read the cache that the config asks for."""
+        return self.needs_cache or (self._makes_cache and self.outer.is_read_by_unknown)
+
+    @property
+    def _makes_cache(self) -> bool:
+        return "use_cache" in parameters_of(self.stack) and bool(self.setting("use_cache"))
+
+    def arguments_to_use(self, has_cache: bool) -> dict[str, Any]:
+        is_waste = "use_cache" in parameters_of(self.stack) and not has_cache
         return self.arguments | ({"use_cache": False} if is_waste else {})
 
     @cached_property

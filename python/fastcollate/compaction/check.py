@@ -76,6 +76,8 @@ def without_effects(model: Module, is_compiled: bool) -> Iterator[None]:
     with ExitStack() as scope:
         scope.enter_context(dry_run([model]))
         scope.enter_context(torch.no_grad())
+        # Autocast would give the real call the weights that it has cast without a gradient.
+        scope.callback(torch.clear_autocast_cache)
         if is_compiled:
             scope.enter_context(torch.compiler.set_stance("force_eager"))
         yield
@@ -129,7 +131,7 @@ class StackCheck:
             return Verdict(None, difference, sharing if layers.tokens.shared else Sharing.NONE)
 
         try:
-            with self._prepared():
+            with self._prepared(self._real_batch.returns_cache):
                 for sharing in range(possible_sharing(self._batch), Sharing.NONE, -1):
                     try:
                         return _attempt(lambda: compact(Sharing(sharing)), self._is_sharded)  # noqa: B023
@@ -147,13 +149,13 @@ class StackCheck:
             return Verdict(None, difference, keeps_padding=is_kept)
 
         try:
-            with self._prepared():
+            with self._prepared(has_cache=False):
                 return _attempt(compare, self._is_sharded)
         except Unsupported as why:
             return Verdict(str(why))
 
     @contextmanager
-    def _prepared(self) -> Iterator[None]:
+    def _prepared(self, has_cache: bool) -> Iterator[None]:
         """Makes the sample, runs it as it is, and measures how much rounding moves its outputs."""
         stack, kind = self._stack, self._real_batch.device.type
         # Rounding in half precision would hide small errors. Flash attention needs it, though.
@@ -165,23 +167,24 @@ class StackCheck:
             # The real call's recorder must not get the sample's masks.
             scope.enter_context(MaskRecorder().recording({stack.config._attn_implementation}))
             scope.enter_context(intercepting(dict.fromkeys(self._norms(), _with_uneven_weights)))
-            _attempt(self._make_sample, self._is_sharded)
+            _attempt(lambda: self._make_sample(has_cache), self._is_sharded)
             self._plain = _attempt(self._call.run, self._is_sharded)
             self._noise = _attempt(self._measure_noise, self._is_sharded)
             yield
 
     def _norms(self) -> list[Module]:
         layers = map(self._stack.get_submodule, self._real_batch.info.layers)
-        return [part for one in layers for part in one.modules() if "Norm" in type(part).__name__]
+        leaves = (part for one in layers for part in one.modules() if not part._modules)
+        return [part for part in leaves if "Norm" in type(part).__name__]
 
-    def _make_sample(self) -> None:
+    def _make_sample(self, has_cache: bool) -> None:
         real, letters = self._real_batch, sorted(set("".join(_ROWS)))
         words = dict(zip(letters, _made_up_ids(self._stack, len(letters)).tolist(), strict=True))
         ids = torch.tensor([[words[letter] for letter in row] for row in _ROWS], device=real.device)
         self._poisoned_id = words["X"]
-        arguments: dict[str, Any] = _flags(real.arguments_to_use())
+        arguments: dict[str, Any] = _flags(real.arguments_to_use(has_cache))
         arguments |= {"input_ids": ids, "attention_mask": (ids != words["."]).long()}
-        if real.returns_cache:
+        if has_cache:
             arguments["use_cache"] = True
         if real.has_context:
             context = real.arguments["encoder_hidden_states"]

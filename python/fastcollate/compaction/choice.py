@@ -50,8 +50,7 @@ class Chooser:
 
     def selection(self, model: ModelCall, forward: Forward, loss: Readings) -> sparse.Selection:
         sparse.require_support(model)
-        is_unknown = self.caller.has_own_loss or self.info.has_unknown_head
-        if is_unknown and not self.options.is_forced:
+        if model.is_read_by_unknown and not self.options.is_forced:
             raise Unsupported('the loss may read the logits; if it does not, pass compact="sparse"')
         if self.info.is_sharded:
             self._check_head(model, forward)
@@ -59,7 +58,7 @@ class Chooser:
         hooks = (hook for one in (self.root, model.model) for hook in one._forward_hooks.values())
         if model.foreign_code.inner or any(map(is_foreign, hooks)):
             raise Unsupported("a hook on the model may read the logits")
-        if is_unknown and loss.reads_logits is not False:
+        if model.is_read_by_unknown and loss.reads_logits is not False:
             raise Unsupported("the loss reads the logits") if loss.reads_logits else NotYetKnown()
         verdict = self._check_head(model, forward)
         selection = sparse.Selection(model, verdict.shift)
@@ -78,9 +77,12 @@ class Chooser:
         unique_tokens(batch, self._most_sharing(batch), True, self._least_saving)
         if name := batch.outer.foreign_code.inner:
             raise Unsupported(f"a hook on {name} would see other tensors")
-        # As in gradient caching, and in a reentrant checkpoint round the whole model.
-        if self.caller.may_replay and not torch.is_grad_enabled() and has_dropout(batch.stack):
-            raise NoWaste("a call with dropout and no gradient may be repeated with the same draws")
+        # Gradient caching and reentrant checkpoints repeat such a call, maybe outside the block.
+        # Both calls must draw the same dropout, so the repeat is left alone too.
+        is_repeated = not torch.is_grad_enabled() or self.info.checks.get("repeats")
+        if self.caller.may_replay and is_repeated and has_dropout(batch.stack):
+            self.info.checks["repeats"] = True
+            raise NoWaste("the model has run with dropout and no gradient, as in gradient caching")
 
     def engine(
         self, batch: StackBatch, forward: Forward, masks: MaskRecorder
@@ -126,7 +128,7 @@ class Chooser:
             why = "the model gets more than ids, so equal ids need not be equal tokens"
         elif outer.foreign_code.embedding:
             why = f"a hook on {outer.foreign_code.embedding} may treat equal tokens differently"
-        elif not is_summed and has_dropout(outer.model):
+        elif not is_summed and has_dropout(batch.stack):
             why = "shared tokens would share their dropout, which this loss may notice"
         elif not verdict.sharing:
             why = "the model's mask is not plainly causal, or its outputs changed when it shared"
@@ -154,7 +156,7 @@ class Chooser:
     def _check_stack(
         self, batch: StackBatch, forward: Forward, method: Callable[[StackCheck], Verdict]
     ) -> Verdict:
-        settings = check.settings_of(batch.stack, batch.arguments_to_use())
+        settings = check.settings_of(batch.stack, batch.arguments_to_use(batch.returns_cache))
         key = method, batch.returns_cache, batch.has_context, settings
         trial = StackCheck(batch, forward, self.info.is_sharded)
         return self._once(batch.info.checks, key, batch.stack, lambda: method(trial))

@@ -103,7 +103,8 @@ class Compactor:
             stacks = (model.get_submodule(stack.name) for stack in info.stacks)
             with intercepting(dict.fromkeys(stacks, unchanged)):
                 return (yield call)
-        running, watches_logits = _Running(ModelCall(model, info, call, self._caller)), False
+        running = _Running(ModelCall(model, info, call, self._caller, self._info.has_unknown_head))
+        watches_logits = False
         if "sparse" in self._options.methods and self._caller.reads_only_loss:
             try:
                 running.selection = self._chooser.selection(

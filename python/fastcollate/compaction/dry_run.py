@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -22,6 +23,7 @@ _IS_CHECKPOINTED, _CHECKPOINT = "gradient_checkpointing", "_gradient_checkpointi
 _CONTAINERS = ("_modules", "_buffers", *HOOKS)
 # Buffers of these types are masks or quantized weights: large, and never written.
 _CONSTANT = (torch.bool, torch.int8, torch.uint8, torch.int32)
+_LIBRARIES = ("torch.", "transformers.", "peft.")
 # A second thread would take the first one's changes for what it must restore.
 _lock = threading.RLock()
 
@@ -61,6 +63,14 @@ def _restoring(modules: list[Module], owners: list[object]) -> Iterator[None]:
     containers = [vars(module)[name] for module in modules for name in _CONTAINERS]
     contents = [(one, dict(one)) for one in containers]
     buffers = [buffer for module in modules for buffer in module.buffers(recurse=False)]
+    # A user's module may keep a metric in a list or a tensor, and add to it in place.
+    own = (one for one in modules if not type(one).__module__.startswith(_LIBRARIES))
+    held = [value for one in own for name, value in vars(one).items() if name != "_parameters"]
+    buffers += [value for value in held if type(value) is torch.Tensor and not value.requires_grad]
+    contents += [
+        (value, dict(value)) for value in held if type(value) in (dict, defaultdict, Counter)
+    ]
+    lists = [(value, list(value)) for value in held if type(value) is list]
     copies = [(one, one.detach().clone()) for one in buffers if one.dtype not in _CONSTANT]
     try:
         yield
@@ -69,6 +79,8 @@ def _restoring(modules: list[Module], owners: list[object]) -> Iterator[None]:
             restore_attributes(owner, saved)
         for one, saved in contents:
             _restore(one, saved)
+        for items, before in lists:
+            items[:] = before
         with torch.no_grad():
             for buffer, copy in copies:
                 if not torch.equal(buffer, copy):

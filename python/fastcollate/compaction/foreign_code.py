@@ -13,7 +13,8 @@ from fastcollate.compaction.intercept import own_forward
 from fastcollate.compaction.model_info import defining_module
 
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-# Their hooks and patches record outputs that we put back, move or shard weights, or swap kernels.
+# Their hooks and patches record outputs that we put back, move, cast or shard weights, or
+# swap kernels.
 _HARMLESS = (
     "transformers.utils.",
     "transformers.modeling_",
@@ -26,6 +27,7 @@ _HARMLESS = (
     "liger_kernel.",
     "bitsandbytes.",
     "trl.models.activation_offloading",
+    "trl.trainer.grpo_trainer",
     "peft.peft_model",
     "peft.utils.other",
     "peft.tuners.lora.layer",

@@ -71,7 +71,8 @@ class CompactLayers:
         return self._batch.size if self.tokens is None else self.tokens.count
 
     def steps(self, call: Call) -> Steps:
-        batch, arguments = self._batch, self._batch.arguments_to_use()
+        batch = self._batch
+        arguments = batch.arguments_to_use(batch.returns_cache)
         if (by_row := shifts(batch, self._sharing)) is not None:
             self._is_shifted = True
             arguments["position_ids"] = to_device(shifted_positions(batch, by_row), batch.device)

@@ -39,6 +39,14 @@ class Replay:
             )
             self._autocast = torch.autocast(device_type, dtype, is_on)
 
+    @property
+    def settings(self) -> tuple[object, ...]:
+        """The names of the arguments, and the values of those that may choose another head."""
+        given = [*enumerate(self.call.args), *self.call.kwargs.items()]
+        return tuple(
+            (name, value if isinstance(value, bool | str) else None) for name, value in given
+        )
+
     def run(self, module: Module) -> Any:
         with self._autocast:
             return _copied(self.call)._replace(function=module.forward).run()
@@ -90,12 +98,12 @@ class Padding:
             return
         # Other ranks would not join in a further call of the model.
         may_call_model = not (self._info.is_sharded or ranks.joined())
-        by_gradient = torch.is_grad_enabled() and (caller.is_training or not may_call_model)
+        by_gradient = torch.is_grad_enabled() and not may_call_model
         if caller.has_own_loss or by_gradient:
             self._require_unread_by_loss(kinds)
         if not is_unknown or by_gradient or replay is None:
             return
-        key = "head", caller.returns_predictions, *replay.call.kwargs
+        key = "head", caller.returns_predictions, self._root.training, replay.settings
         head: Readings = self._info.checks.setdefault(key, Readings())
         if not head.has_seen(kinds):
             if not may_call_model or any(map(is_cache, replay.call.kwargs.values())):
@@ -120,7 +128,10 @@ class Padding:
         trials, outputs = (Trial(with_noise=False), Trial(with_noise=True)), []
         for trial in trials:
             with check.without_effects(self._root, self._info.is_compiled), compacting(trial):
-                outputs.append(replay.run(unwrapped(self._root)))
+                try:
+                    outputs.append(replay.run(unwrapped(self._root)))
+                except Exception:  # A user's model may need a gradient, or refuse the noise.
+                    return True
         exempt = [] if self._caller.returns_predictions else trials[0].dropped
         return readers.outputs_differ(outputs[0], outputs[1], exempt)
 
@@ -140,7 +151,6 @@ class Padding:
         """Puts zeros at the positions that were left out, and guards them."""
         dropped, notify = DroppedOutputs(batch.kept, batch.device), self._on_read
         dropped.fill(output, with_noise=False)
-        is_unknown = self._caller.has_own_loss or self._info.has_unknown_head
-        if self._caller.is_training and is_unknown and torch.is_grad_enabled():
+        if self._caller.is_training and batch.outer.is_read_by_unknown and torch.is_grad_enabled():
             readers.require_gradient(output)
         dropped.on_gradient(output, lambda reaches_padding, _: notify(reaches_padding))

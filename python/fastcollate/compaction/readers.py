@@ -73,17 +73,17 @@ class DroppedOutputs:
 
     def fill(self, output: Any, with_noise: bool) -> None:
         """With zeros, or with what no reader could overlook."""
-        done: dict[int, tuple[Tensor, Tensor]] = {}
 
         def filled(tensor: Tensor) -> Tensor:
-            if id(tensor) not in done and (marks := self.marks(tensor)) is not None:
-                values = 10 * torch.randn_like(tensor) if with_noise else 0.0
-                done[id(tensor)] = tensor, torch.where(marks, values, tensor)
-            return done.get(id(tensor), (tensor, tensor))[1]
+            if (marks := self.marks(tensor)) is None:
+                return tensor
+            if not with_noise:
+                return tensor.masked_fill(marks, 0)
+            # It draws nothing, so that the rest of the model draws what it does without it.
+            noise = 10 * torch.arange(tensor.shape[-1], device=tensor.device).cos()
+            return torch.where(marks, noise.to(tensor), tensor)
 
-        for name in _PER_TOKEN:
-            if output.get(name) is not None:
-                output[name] = map_tensors(filled, output[name])
+        _change_per_token(output, filled)
 
     def on_gradient(self, output: Any, notify: Callable[[Tensor, Tensor], None]) -> None:
         """`notify` gets whether a gradient reaches these positions, and whether it reaches any."""
@@ -104,10 +104,20 @@ def _per_token(output: Any) -> Iterator[Tensor]:
 
 
 def require_gradient(output: Any) -> None:
-    """So that a frozen stack's outputs show who reads them."""
-    for tensor in _per_token(output):
-        if not tensor.requires_grad:
-            tensor.requires_grad_()
+    """So that a frozen stack's outputs show who reads them. A leaf couldn't be changed in place."""
+
+    def tracked(tensor: Tensor) -> Tensor:
+        return tensor if tensor.requires_grad else tensor + tensor.new_zeros((), requires_grad=True)
+
+    _change_per_token(output, tracked)
+
+
+def _change_per_token(output: Any, change: Callable[[Tensor], Tensor]) -> None:
+    """The last of the hidden states stays the same tensor as `last_hidden_state`."""
+    changed = {id(one): change(one) for one in {id(x): x for x in _per_token(output)}.values()}
+    fields = {name: output[name] for name in _PER_TOKEN if output.get(name) is not None}
+    for name, value in map_tensors(lambda tensor: changed[id(tensor)], fields).items():
+        output[name] = value
 
 
 def refuse_gradient(is_read: Tensor) -> None:

@@ -7,6 +7,7 @@ it doesn't matter how a model counts positions.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -93,9 +94,11 @@ class Split:
                 for name, tensor in self._per_row.items()
             }
             outputs.append((yield call.with_keywords(self._settings | part)))
-        return type(outputs[0])(
-            **{name: self._merge(name, [one[name] for one in outputs]) for name in outputs[0]}
-        )
+        merged = {name: self._merge(name, [one[name] for one in outputs]) for name in outputs[0]}
+        if self._batch.returns_cache:
+            names = {field.name for field in fields(outputs[0])} & {"cache", "past_key_values"}
+            merged |= dict.fromkeys(names, _NoCache())
+        return type(outputs[0])(**merged)
 
     def _merge(self, name: str, parts: Sequence[Any]) -> Any:
         if isinstance(parts[0], tuple):
@@ -117,13 +120,23 @@ class Split:
         return merged.flatten(0, 1) if is_flat else merged
 
 
+class _NoCache:
+    """Stands for the default cache. With `None`, a later call would silently lose its past."""
+
+    def get_seq_length(self, *_: object, **__: object) -> int:
+        raise RuntimeError(
+            "compact has split this batch, and left out its cache; pass use_cache=True in the "
+            "call whose cache you need"
+        )
+
+
 def _require_support(batch: StackBatch) -> None:
     info = batch.info
     if info.split_obstacle:
         raise Unsupported(info.split_obstacle)
     if info.stable_width is not None and batch.shape[1] > info.stable_width:
         raise Unsupported("the model's RoPE depends on the width of so wide a batch")
-    if batch.returns_cache:
+    if batch.needs_cache:
         raise Unsupported("the model returns a cache, which can't be put back together")
     if batch.documents is not None:
         raise Unsupported("the rows are packs")
@@ -138,7 +151,7 @@ def _ends(marks: NDArray[np.bool_]) -> NDArray[np.int64]:
 def _sort_arguments(batch: StackBatch) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors that have a line for each row, and the arguments that all parts share."""
     per_row, settings, (rows, width) = {}, {}, batch.shape
-    for name, value in batch.arguments_to_use().items():
+    for name, value in batch.arguments_to_use(has_cache=False).items():
         shape: tuple[int, ...] = tuple(value.shape) if isinstance(value, Tensor) else ()
         is_scalar = isinstance(value, Tensor) and not shape
         if value is None or is_scalar or isinstance(value, int | float | str):
