@@ -44,6 +44,9 @@ def pytest_collection_modifyitems(config, items):
 def pytest_configure(config):
     config.addinivalue_line("markers", "exhausts_memory: needs a limit on the address space")
     config.addinivalue_line("markers", "slow: is left out of `make test-fast`")
+    if config.getoption("--fast"):
+        settings.register_profile("fast", settings.get_profile("seeded"), max_examples=10)
+        settings.load_profile("fast")
     if config.getoption("--numpy-only"):
         config.pluginmanager.import_plugin("numpy_only")
 

@@ -48,6 +48,7 @@ def collators():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:column")
 @given(
     st.sampled_from([pa.list_, pa.large_list]),

@@ -85,6 +85,7 @@ def test_a_build_may_use_other_keys_but_not_its_own(tmp_path):
         cached(tmp_path, lambda: cached(tmp_path, lambda: ROWS, 3), 3)
 
 
+@pytest.mark.slow
 def test_a_process_killed_while_writing_is_cleaned_up_after(tmp_path):
     script = """
 import os, sys, fastcollate, pyarrow as pa
@@ -100,6 +101,7 @@ fastcollate.cached(sys.argv[1], lambda: reader, 0)
     assert not list(tmp_path.glob("*.partial"))
 
 
+@pytest.mark.slow
 def test_one_process_builds_while_the_others_wait(tmp_path):
     script = """
 import os, pathlib, sys, time, fastcollate, filelock, pyarrow
@@ -155,6 +157,7 @@ keys = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(st.lists(keys, min_size=8))
 def test_unequal_keys_never_share_a_name(some):
     named = {}

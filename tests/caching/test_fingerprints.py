@@ -33,6 +33,7 @@ def small(**options):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     ["google-bert/bert-base-uncased", "FacebookAI/roberta-base", "google-t5/t5-small", "bytes"],

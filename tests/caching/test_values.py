@@ -323,6 +323,7 @@ def assert_windows_change_nothing(rows, most_bytes=1):
         return stored.table.column(0).num_chunks
 
 
+@pytest.mark.slow
 @given(columns, st.integers(1, 300))
 def test_rows_that_are_written_in_windows_get_the_types_of_the_whole(cells, most_bytes):
     assert_windows_change_nothing([{"cell": cell} for cell in cells], most_bytes)

@@ -121,6 +121,7 @@ def test_token_classification(data, tokenizer, framework, width, multiple, pad):
     )
 
 
+@pytest.mark.slow
 @given(st.data(), tokenizers, frameworks, widths, multiples)
 def test_seq2seq(data, tokenizer, framework, width, multiple):
     name = data.draw(st.sampled_from(["label", "labels", None]))
@@ -166,6 +167,7 @@ def test_multiple_choice(data, tokenizer, framework, width, multiple, count):
     assert_same(batch, {name: column.numpy() for name, column in expected.items()})
 
 
+@pytest.mark.slow
 @given(token_rows(), tokenizers, frameworks, multiples, st.booleans())
 def test_causal_lm(rows, tokenizer, framework, multiple, is_bare):
     if is_bare:

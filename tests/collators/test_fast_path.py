@@ -126,6 +126,7 @@ SIDES = st.sampled_from(["left", "right"])
 LAYOUTS = st.sampled_from([None, None, fc.Packed(), fc.Packed(capacity=40, return_seq_idx=True)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["WithPadding", "ForTokenClassification", "ForSeq2Seq"])
 def test_a_padding_collator_gives_the_same_either_way(framework, kind):
     @st.composite

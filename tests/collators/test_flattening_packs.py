@@ -32,6 +32,7 @@ def pack(documents, marks=("seq_lengths",), first=0):
     return {"input_ids": ids, "labels": [-token for token in ids]} | {n: columns[n] for n in marks}
 
 
+@pytest.mark.slow
 @quick
 @given(
     packs_of_documents,

@@ -192,6 +192,7 @@ def unplaced_targets(batch):
     ]
 
 
+@pytest.mark.slow
 def test_the_second_document_of_a_pack_has_no_loss_on_its_system_prompt(gpt2):
     eos = gpt2.eos_token_id
     pack = {"input_ids": [9, 7, 7, 50, 11, 51, 12, eos] * 2, "seq_lengths": [8, 8]}

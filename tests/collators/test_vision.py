@@ -287,6 +287,7 @@ def test_check_packing_notices_lost_token_types():
     assert fc.check_packing(bert, kept, rows=rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "attached", [{"compact": "split"}, {"max_tokens": 2000}, {"pack": 600}], ids=str
 )

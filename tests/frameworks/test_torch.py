@@ -48,6 +48,7 @@ def assert_independent(batch):
     assert all(batch[name].equal(column) for name, column in before.items())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*pin_memory")
 @pytest.mark.parametrize(
     ("method", "persistent", "pin"),

@@ -66,6 +66,7 @@ def test_no_rows_make_no_batches(limit):
     assert (len(loader), list(loader)) == (0, [])
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(
     lengths=some_lengths,
@@ -160,6 +161,7 @@ def test_pack_refuses_a_collator_that_keeps_rows_apart(collator):
         list(Loader(rows_of([2, 2]), collator, pack=8))
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(
     lengths=some_lengths,

@@ -65,6 +65,7 @@ def rebuild(inputs, labels):
     return [token for index in inputs for token in spans.get(index, [index])]
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.tuples(st.integers(0, 150), st.booleans()), min_size=1, max_size=4),
     st.floats(0.01, 0.99),
@@ -138,6 +139,7 @@ def labelled(collator, text):
     return [tokenizer.decode(run).strip() for run in runs if run[0] != -100]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", ["gpt2", "bert", "t5", "FacebookAI/xlm-roberta-base"])
 def test_a_text_marker_is_found_however_it_was_tokenized(name):

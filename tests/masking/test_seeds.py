@@ -150,6 +150,7 @@ def test_ranks_get_different_masks(monkeypatch):
     assert mask(masker(seed=0)) != first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
 def test_plain_processes_get_their_own_reproducible_masks(method):
     from processes import send_mask
@@ -266,6 +267,7 @@ def test_ranks_forked_from_one_collator_leave_each_other_alone(monkeypatch):
     assert runs[0] == runs[1]
 
 
+@pytest.mark.slow
 @needs_torch
 def test_an_evaluation_loader_on_the_same_collator_changes_no_mask():
     from torch.utils.data import DataLoader
@@ -300,6 +302,7 @@ def send_mask(collator, connection):
     connection.send(mask(collator))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux keeps shared memory in /dev/shm")
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -44,6 +44,7 @@ def on_disk(rows, directory):
     return datasets.load_from_disk(directory)
 
 
+@pytest.mark.slow
 @allow_losses
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(st.lists(st.integers(0, 20), min_size=1, max_size=30), st.integers(1, 12))

@@ -42,6 +42,7 @@ def run(script, *arguments):
     subprocess.run([sys.executable, "-c", PRELUDE + script, *arguments], check=True, timeout=600)
 
 
+@pytest.mark.slow
 def test_planning_stops_inside_the_native_call():
     run("""
 rng = np.random.default_rng(0)

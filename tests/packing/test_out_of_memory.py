@@ -34,6 +34,7 @@ def run(script):
     subprocess.run(command, check=True, timeout=600, env=environment)
 
 
+@pytest.mark.slow
 @pytest.mark.exhausts_memory
 def test_planning_may_run_out_at_any_stage():
     run("""

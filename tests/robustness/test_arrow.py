@@ -24,6 +24,7 @@ def lists_on(offsets, values):
 BAD_OFFSETS = ([0, 3, 1, 4], [0, 9, 2, 4], [0, -1, 2, 4], [-1, 1, 2, 4], [0, 1, 2, 2**31 - 1])
 
 
+@pytest.mark.slow
 @capped(*BAD_OFFSETS)
 def test_bad_offsets_are_refused_at_every_level(bad):
     for dtype in (np.int32, np.int64):

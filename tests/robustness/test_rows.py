@@ -105,6 +105,7 @@ def test_ids_that_make_no_array_are_refused(case):
         assert attempt(name, [row_for(name, REFUSED[case]())] * 2, ValueError) is None, name
 
 
+@pytest.mark.slow
 @capped(*REFUSED)
 def test_such_values_in_another_column_are_refused_or_left_out(case):
     for name, key in itertools.product(NAMES, ("labels", "attention_mask", "word_ids", "other")):

@@ -225,6 +225,7 @@ def test_a_file_that_was_replaced_is_refused_by_a_worker(other, tmp_path):
         pickle.loads(pickled)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_workers_of_a_dataloader_give_the_loaders_batches(method, tmp_path):
     torch = pytest.importorskip("torch")

@@ -51,6 +51,7 @@ def test_parts_that_were_put_in_a_list_are_still_right(job):
     assert_same_step(network, batch, list(fc.compact(network, batch)))
 
 
+@pytest.mark.slow
 def test_seeded_batches_of_any_shape():
     rng, network = np.random.default_rng(0), model_of("masked")
     shares = []

@@ -58,6 +58,7 @@ def mixture(**options):
     return mix([data.select(range(6)), list(data)[6:]], [1, 3], **options)
 
 
+@pytest.mark.slow
 @resumes_exactly
 @pytest.mark.parametrize("run", ["max_tokens", "pack"])
 def test_a_mixture_goes_on_with_other_rows_in_each_epoch_and_resumes_exactly(run, tmp_path):
@@ -76,6 +77,7 @@ def test_a_mixture_needs_a_budget(tmp_path):
     assert attach(trainer, max_tokens=40).train().global_step == 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "after"), [pytest.param(1, 4, marks=resumes_exactly), (4, 1), (3, 2)]
 )

@@ -196,6 +196,7 @@ def test_what_is_no_trainer_is_refused():
         profile(model("LlamaForCausalLM"))
 
 
+@pytest.mark.slow
 def test_long_packs_warn_unless_attention_skips_other_rows(tmp_path, monkeypatch):
     def make():
         return build(tmp_path, "LlamaForCausalLM", replies(), uneven(64, **CHAT), **STEPS)

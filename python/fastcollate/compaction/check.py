@@ -178,12 +178,15 @@ class StackCheck:
         return [part for part in leaves if "Norm" in type(part).__name__]
 
     def _make_sample(self, has_cache: bool) -> None:
-        real, letters = self._real_batch, sorted(set("".join(_ROWS)))
-        words = dict(zip(letters, _made_up_ids(self._stack, len(letters)).tolist(), strict=True))
-        ids = torch.tensor([[words[letter] for letter in row] for row in _ROWS], device=real.device)
-        self._poisoned_id = words["X"]
+        real, words = self._real_batch, _made_up_ids(self._stack, 128).tolist()
+        # A tiny vocabulary may give two letters one id, but none that of the poisoned row.
+        self._poisoned_id = words[0]
+        words = [word for word in words if word != self._poisoned_id]
+        ids = torch.tensor([[words[ord(letter) % 32] for letter in row] for row in _ROWS])
+        ids[_POISONED] = self._poisoned_id
+        mask = torch.tensor([[int(letter != ".") for letter in row] for row in _ROWS])
         arguments: dict[str, Any] = _flags(real.arguments_to_use(has_cache))
-        arguments |= {"input_ids": ids, "attention_mask": (ids != words["."]).long()}
+        arguments |= {"input_ids": ids.to(real.device), "attention_mask": mask.to(real.device)}
         if has_cache:
             arguments["use_cache"] = True
         if real.has_context:

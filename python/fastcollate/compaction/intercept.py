@@ -78,7 +78,9 @@ def replacing(
 def own_forward(module: Module) -> Callable[..., Any] | None:
     """The `forward` that someone else has set on this very object, if any."""
     patch = _patches.get((id(vars(module)), "forward"))
-    return (vars(module) if patch is None else patch.replaced).get("forward")
+    forward = (vars(module) if patch is None else patch.replaced).get("forward")
+    # transformers 4 records outputs by patching, and then sets the class's own on the object.
+    return None if getattr(forward, "__func__", None) is type(module).forward else forward
 
 
 def restore_attributes(owner: object, saved: Mapping[str, Any]) -> None:
