@@ -275,6 +275,8 @@ def test_any_other_trainer_is_exact_or_says_that_it_is_left_alone(kind, tmp_path
     ours.train()
     assert weights(ours) == pytest.approx(weights(stock), abs=2e-5)
     assert (f"trl's {kind}Trainer is unsupported" in caplog.text) == (kind != "GMPO")
-    if kind != "GMPO":
+    if kind in ("CPO", "ORPO"):
+        assert "is unsupported" in fc.profile(ours).ways["prefix"].problem
+    elif kind not in ("GMPO", "GKD"):
         with pytest.raises(ValueError, match="is unsupported"):
             fc.profile(ours)

@@ -7,8 +7,9 @@ runs no loss but the model's own, makes no gradient and leaves the model as it w
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -105,9 +106,8 @@ def _attempt(trial: Callable[[], T], is_sharded: bool) -> T:
 
 def _made_up_ids(module: Module, count: int) -> Tensor:
     """Special tokens lie at either end of a vocabulary."""
-    size = (
-        getattr(module.get_input_embeddings(), "num_embeddings", None) or module.config.vocab_size
-    )
+    table = module.get_input_embeddings()
+    size = getattr(table, "num_embeddings", None) or module.config.vocab_size
     return (size // 4 + torch.arange(count)) % size
 
 
@@ -133,10 +133,8 @@ class StackCheck:
         try:
             with self._prepared(self._real_batch.returns_cache):
                 for sharing in range(possible_sharing(self._batch), Sharing.NONE, -1):
-                    try:
-                        return _attempt(lambda: compact(Sharing(sharing)), self._is_sharded)  # noqa: B023
-                    except Unsupported:
-                        continue
+                    with suppress(Unsupported):
+                        return _attempt(partial(compact, Sharing(sharing)), self._is_sharded)
                 return _attempt(lambda: compact(Sharing.NONE), self._is_sharded)
         except Unsupported as why:
             return Verdict(str(why))
@@ -212,9 +210,8 @@ class StackCheck:
             nonlocal error
             vectors = yield call
             error = max(error, rounding_error(vectors))
-            return vectors * (1 + 2 * error * torch.randn_like(vectors, dtype=torch.float32)).to(
-                vectors
-            )
+            factors = 1 + 2 * error * torch.randn_like(vectors, dtype=torch.float32)
+            return vectors * factors.to(vectors)
 
         with intercepting({self._stack.get_input_embeddings(): round_again}):
             noise = self._difference(self._call.run(), self._batch.real)

@@ -78,9 +78,9 @@ def dropout_rates(holder: object) -> list[str]:
 
 
 def has_dropout(model: Module) -> bool:
+    """A few attention layers have no rate of their own, and read the config's."""
     training = [part for part in model.modules() if part.training]
-    configs = {id(config): config for part in training if (config := vars(part).get("config"))}
-    # A few attention layers read their rate from the config. Its other rates may be unused.
-    from_config = any(getattr(config, "attention_dropout", 0) for config in configs.values())
-    has_own = any("attention_dropout" in vars(part) or "dropout" in vars(part) for part in training)
-    return any(map(dropout_rates, training)) or (from_config and not has_own)
+    configs = (vars(part).get("config") for part in training)
+    is_in_config = any(getattr(config, "attention_dropout", 0) for config in configs)
+    has_own = any(vars(part).keys() & {"attention_dropout", "dropout"} for part in training)
+    return any(map(dropout_rates, training)) or (is_in_config and not has_own)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -93,6 +93,11 @@ class Compaction:
             refuse_gradient(torch.stack(reads).any())
 
 
+def _labels(inputs: object) -> object:
+    """A trainer that generates is given a list of prompts."""
+    return inputs.get("labels") if isinstance(inputs, Mapping) else None
+
+
 class _Stepping(Trainer):  # type: ignore[misc]
     _compaction: Compaction
 
@@ -116,7 +121,7 @@ class Compacting(_Stepping):
         if own.step is None or not own.step[0].is_training:
             return super().compute_loss(model, inputs, *args, **kwargs)
         caller, report = own.step
-        caller = replace(caller, labels=inputs.get("labels"))
+        caller = replace(caller, labels=_labels(inputs))
         if args[0] if args else kwargs.get("return_outputs"):  # From a user's `training_step`.
             caller = replace(caller, reads_only_loss=False, has_own_loss=True, sums_over_rows=False)
         with own.active(self, model, caller, report):
@@ -131,7 +136,7 @@ class Compacting(_Stepping):
             losses.caller_of(self, model, is_training=False),
             reads_only_loss=bool(prediction_loss_only),
             returns_predictions=not prediction_loss_only,
-            labels=inputs.get("labels"),
+            labels=_labels(inputs),
         )
         with (
             self._compaction.stepping(self, caller) as report,

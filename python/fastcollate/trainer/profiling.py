@@ -41,7 +41,9 @@ def measure(trainer: Trainer) -> Profile:
             "a sharded model can't run before training; profile it in one process, without "
             "DeepSpeed or FSDP"
         )
-    if why := losses.unsupported_trainer(trainer):
+    # Such a trainer generates its batches, and may call a reward function as it does.
+    is_plain = losses.is_defined_by(losses.KNOWN, trainer, "_prepare_inputs", "training_step")
+    if not is_plain and (why := losses.unsupported_trainer(trainer)):
         raise ValueError(f"{why}; compact leaves its batches as they are")
     args = trainer.args
     checkpoints = getattr(args, "activation_checkpointing", args.gradient_checkpointing)
