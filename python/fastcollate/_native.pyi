@@ -22,6 +22,10 @@ MEDIA_COLUMNS: list[str]
 class Notes:
     # Columns that were as long as the ids, and were stacked while the ids were padded or cut.
     ambiguous: list[str]
+    # Columns that may hold classes, going by their names, and were padded with 0.
+    padded_with_zero: list[str]
+    # A column that marks the documents of a pack in a way that collators don't read.
+    unread_boundaries: str | None
     # Columns that were left out, and that a model or a loss would have used.
     dropped: list[str]
     # A row whose own padding is attended to, or learnt; and whether that is more than one pad id.
@@ -65,13 +69,18 @@ def slices(
 class Marker:
     def __init__(self, ids: Sequence[int]) -> None: ...
 
+class OtherTurns:
+    def find(self, placed: Placed, eos_id: int | None, ignore: int) -> tuple[int, int] | None: ...
+
 class Spelling:
     def __init__(self, tokens: Sequence[bytes]) -> None: ...
     def marker(self, text: bytes) -> Marker: ...
+    def other_turns(self, markers: Sequence[bytes], special: Sequence[int]) -> OtherTurns: ...
 
 def class_version(cls: type, /) -> int: ...
 def use_baseline(only: bool) -> None: ...
 def known_columns() -> list[tuple[str, str, int | None]]: ...
+def are_labels(name: str) -> bool: ...
 def pad(
     rows: Iterable[Cell],
     pad_value: float,

@@ -11,7 +11,7 @@ import numpy as np
 
 from fastcollate import _native, frameworks
 from fastcollate.errors import RowError
-from fastcollate.known_columns import PAD_VALUES, names
+from fastcollate.known_columns import IGNORE, PAD_VALUES, are_labels, names
 from fastcollate.protocols import Array, Column, Columns, PadValues
 from fastcollate.ranks import joined
 from fastcollate.sources.fields import fields_of, is_series, snapshot
@@ -65,8 +65,7 @@ def gather(
     except Exception as error:
         part, cause = str(error) if isinstance(error, ValueError) else repr(error), error
     columns = _merge(_exchange(part, cause))
-    pads = {**_USUAL_PADS, **(pad_values or {})}
-    whole = {name: _join(name, column, pads.get(name, 0)) for name, column in columns.items()}
+    whole = {name: _join(name, column, pad_values or {}) for name, column in columns.items()}
     if by is not None and whole:
         order = _order(by, whole)
         whole = {
@@ -157,13 +156,14 @@ def _merge(parts: list[tuple[str, dict[str, RankColumn]]]) -> dict[str, RankColu
     }
 
 
-def _join(name: str, column: RankColumn, pad: float | None) -> Column:
+def _join(name: str, column: RankColumn, pad_values: PadValues) -> Column:
     if column.container == "list":
         return [cell for step in column.steps for cell in step]
     shapes = {step.shape[1:] for step in column.steps}
     if len(shapes) == 1:
         return np.concatenate(column.steps)
-    if pad is None:
+    usual = IGNORE if are_labels(name) and column.steps[0].dtype.kind in "iu" else 0
+    if (pad := pad_values.get(name, _USUAL_PADS.get(name, usual))) is None:
         raise RowError("its widths differ, and pad_values says never to pad it", None, name)
     # `pad` picks a dtype that holds both the values and the pad value.
     dtype = _native.pad([np.zeros(1, column.steps[0].dtype)], pad, False, 1, None).dtype

@@ -11,6 +11,7 @@ Role = Literal["Tokenizer", "LossMask", "PerToken", "Labels", "Decoder", "Length
 
 _TABLE = _native.known_columns()
 
+IGNORE = -100
 # Each column's pad value, unless the tokenizer decides it.
 PAD_VALUES = {name: pad for name, _, pad in _TABLE if pad is not None}
 # Those of images and videos.
@@ -19,3 +20,8 @@ MEDIA = frozenset(_native.MEDIA_COLUMNS)
 
 def names(*roles: Role) -> tuple[str, ...]:
     return tuple(name for name, role, _ in _TABLE if role in roles)
+
+
+def are_labels(name: object) -> bool:
+    """Whether the name says that a column's integers are a loss's targets, as `ner_labels` does."""
+    return isinstance(name, str) and _native.are_labels(name)

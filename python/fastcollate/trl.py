@@ -95,6 +95,7 @@ class DataCollatorForLanguageModeling(Collator):
                 )
         self._report_padding(notes, MASK_THE_PADDING)
         self._report_dropped(notes.dropped, _KEEP_IT)
+        self._report_boundaries(notes)
 
     @staticmethod
     def get_position_ids_from_packed_seq_lengths(

@@ -37,16 +37,35 @@ class Reporter:
     def _report_columns(self, notes: _native.Notes, options: PadOptions) -> None:
         for column in notes.ambiguous:
             name, ids = options.prefix + column, options.prefix + options.ids
-            pad = known_columns.PAD_VALUES.get(column, 0)
+            usual = known_columns.IGNORE if known_columns.are_labels(column) else 0
+            pad = known_columns.PAD_VALUES.get(column, usual)
             self._warn_once(
                 f"column {name}",
                 f"column {name!r} is as long as {ids} in every row, and was stacked while {ids} "
                 f"was padded or cut. Pass pad_values={{{name!r}: {pad}}} if it has a value for "
                 f"each token, or pad_values={{{name!r}: None}} if not",
             )
+        for name in (options.prefix + column for column in notes.padded_with_zero):
+            advice = f"Pass pad_values={{{name!r}: -100}} if a loss reads it, or else {{{name!r}: 0}}"
+            self._warn_of_zeros(name, advice)
+        self._report_boundaries(notes)
         self._report_unlabelled(notes.unlabelled_rows)
         if notes.has_token_labels:
             vars(self)["_token_labels"] = self._token_labels | {options.prefix}
+
+    def _warn_of_zeros(self, name: str, advice: str) -> None:
+        self._warn_once(
+            f"zeros {name}",
+            f"column {name!r} was padded with 0, which a loss would take for a class. {advice}",
+        )
+
+    def _report_boundaries(self, notes: _native.Notes) -> None:
+        if (name := notes.unread_boundaries) is not None:
+            self._warn_once(
+                "boundaries",
+                f"column {name!r} marks several documents in a row, but is not read, so the row is "
+                "taken for one document. Give the documents' lengths in a column 'seq_lengths'",
+            )
 
     def _report_unlabelled(self, rows: int) -> None:
         """Warns at the first such row, and again when their count passes 10, 100 and so on."""

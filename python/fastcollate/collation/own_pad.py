@@ -130,7 +130,7 @@ def pad_rows(
             raise RowError(
                 f"the rows are packs, which a {type(tokenizer).__name__} would pad in its own way "
                 "as single documents; pass layout=fastcollate.Packed(), or unpacked rows",
-                column=next(iter(marks)),
+                column=next(iter(marks), "attention_mask"),
             )
         theirs = _as_lists(theirs, options.ids)
         result = _call(tokenizer, theirs, options, None, **arguments)

@@ -27,7 +27,7 @@ class Speller:
         for token, index in tokens.items():
             is_literal = index in added and style == BYTE_LEVEL
             self._bytes[index] = token.encode() if is_literal else _spell(token, style)
-        self._spelling = _native.Spelling(self._bytes)
+        self.spelling = _native.Spelling(self._bytes)
 
     def is_outdated(self) -> bool:
         """Whether tokens were added since. They get the ids after the last."""
@@ -40,6 +40,12 @@ class Speller:
         )
 
     def marker(self, name: str, text: str) -> _native.Marker:
+        return self.spelling.marker(self.spell(name, text))
+
+    def spell_ids(self, ids: Iterable[int]) -> bytes:
+        return b"".join(self._bytes[index] for index in ids if 0 <= index < len(self._bytes))
+
+    def spell(self, name: str, text: str) -> bytes:
         # Through the tokenizer, the text is normalised as it is in the rows.
         ids = self._tokenizer.encode(text, add_special_tokens=False)
         unknown = getattr(self._tokenizer, "unk_token", None)
@@ -52,14 +58,14 @@ class Speller:
                 f"{name} {text!r} holds text that becomes {unknown}, so other text would match it; "
                 "add it to the tokenizer with add_tokens, or choose another"
             )
-        spelt = b"".join(self._bytes[index] for index in ids)
+        spelt = self.spell_ids(ids)
         # Many tokenizers begin a text with a space that it won't have in the middle of a row.
         # In WordPiece it always has, and it keeps "A:" from matching the end of "data:".
         extra = 0 if self._style == WORD_PIECE else _indent(spelt) - _indent(text.encode())
         spelt = spelt[max(extra, 0) :]
         if not spelt:
             raise ValueError(f"{name} {text!r} leaves no tokens with this tokenizer")
-        return self._spelling.marker(spelt)
+        return spelt
 
 
 def marker_of_ids(name: str, ids: Iterable[SupportsIndex]) -> _native.Marker:

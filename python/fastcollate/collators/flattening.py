@@ -109,6 +109,9 @@ class DataCollatorWithFlattening(DefaultDataCollator):
         if (notes := placed.notes) is not None:
             self._report_padding(notes, MASK_THE_PADDING)
             self._report_dropped(notes.dropped, _KEEP_IT)
+            self._report_boundaries(notes)
+            for name in notes.padded_with_zero:
+                self._warn_of_zeros(name, f"If a loss reads it, rename it to '{name}_labels'")
             for name in notes.dropped if loss_mask is None else ():
                 if name in PROMPT_MASKS:
                     self._warn_once(name, prompt_notice(name))

@@ -14,6 +14,7 @@ from fastcollate.collation.packed import Packed, checked
 from fastcollate.collation.pad_options import LONGEST, Task
 from fastcollate.collation.spelling import Speller, marker_of_ids
 from fastcollate.collation.traits import eos_id_of
+from fastcollate.collation.turns import other_turns
 from fastcollate.errors import warn
 from fastcollate.protocols import Columns, Framework, PadValues, Rows, TextTokenizer
 
@@ -26,7 +27,7 @@ _PACKED = _PADDED._replace(is_long=True)
 _PADDING_FREE = _PACKED._replace(only=(), reports_dropped=True)
 _FOR_FLASH_ATTENTION = Packed(return_flash_attn_kwargs=True)
 _KEEP_IT = "Pass layout=fastcollate.Packed(return_flash_attn_kwargs=True) to keep it, or remove it"
-_SHOWN_CHARACTERS = 1000
+_SHOWN_CHARACTERS, _SHOWN_TOKENS = 1000, 12
 
 
 @dataclass
@@ -76,11 +77,12 @@ class DataCollatorForCompletionOnlyLM(ObjectiveCollator):
     def _marker(self, name: str, template: Template) -> _native.Marker:
         if not isinstance(template, str):
             return marker_of_ids(name, template)
-        tokenizer = self.tokenizer
-        speller = self._cached(
-            "speller", tokenizer, lambda: Speller(tokenizer), Speller.is_outdated
-        )
+        speller = self._speller()
         return self._cached(name, (speller, template), lambda: speller.marker(name, template))
+
+    def _speller(self) -> Speller:
+        tokenizer = self.tokenizer
+        return self._cached("speller", tokenizer, lambda: Speller(tokenizer), Speller.is_outdated)
 
     def _packed(self) -> Packed | None:
         if self.layout is not None:
@@ -104,12 +106,36 @@ class DataCollatorForCompletionOnlyLM(ObjectiveCollator):
         real, eos_id = trimmed(placed, self.tokenizer, options.pad_id), eos_id_of(self.tokenizer)
         for row, ids in _native.reply_labels(real, *self._markers(), eos_id, self.ignore_index):
             self._warn_of_unmarked(row, ids, placed.has_packs)
+        self._warn_of_other_turn(real, eos_id)
         columns.pop("special_tokens_mask", None)
         columns.pop("offset_mapping", None)
         # A reply follows its template, so no document's first token has a label to hide.
         if layout is not None:
             joining.add_boundaries(placed, layout, framework)
         return columns
+
+    def _other_turns(self) -> _native.OtherTurns:
+        speller, template = self._speller(), self.response_template
+        if isinstance(template, str):
+            return other_turns(self.tokenizer, speller, speller.spell("the template", template))
+        return other_turns(self.tokenizer, speller, speller.spell_ids(map(int, template)))
+
+    def _warn_of_other_turn(self, placed: _native.Placed, eos_id: int | None) -> None:
+        tokenizer, template = self.tokenizer, self.response_template
+        # With templates of ids, the tokenizer need not have a vocabulary.
+        if not hasattr(tokenizer, "get_vocab"):
+            return
+        key = tokenizer, template if isinstance(template, str) else list(template)
+        turns = self._cached("other turns", key, self._other_turns)
+        if (found := turns.find(placed, eos_id, self.ignore_index)) is not None:
+            row, start = found
+            ids = placed.columns["labels"].ravel()[start : start + _SHOWN_TOKENS]
+            self._warn_once(
+                "other turn",
+                f"row {row} has a reply that runs on into another role's turn, so the model is "
+                f"trained on that turn too: {tokenizer.decode(ids[ids >= 0].tolist())!r}. Pass "
+                "instruction_template=[...], with the text that begins each other role's turn",
+            )
 
     def _warn_of_unmarked(self, row: int, ids: list[int], is_pack: bool) -> None:
         text = self.tokenizer.decode([index for index in ids if 0 <= index < 2**32])

@@ -27,6 +27,11 @@ _LOST_LENGTHS = (
     "The trainer drops 'seq_lengths' before the collator sees it: "
     "pack with pack_dataset(..., position_ids=True)."
 )
+ROUTER_COUNTS_FILLER = (
+    "The router's balancing loss counts every position of a packed line, so the padding that fills "
+    "the line changes its gradient. Leave capacity and pad_to_multiple_of out of the collator, or "
+    "pad the rows instead of packing them."
+)
 _NEEDS = {
     "return_position_ids": "position_ids that restart with each document",
     "position_ids_start": "positions that count from {}",
@@ -65,6 +70,13 @@ def sentences(remedy: Remedy | None, model: Module, collator: CollateFn, probe: 
             "ignores the boundaries."
         )
     return advice
+
+
+def fills_lines(collator: CollateFn) -> bool:
+    """Whether a collator that joins rows pads the lines, to a capacity or to a multiple."""
+    needs = needs_of(collator)
+    _, capacity, _, multiple = needs.width
+    return needs.layout == "packed" and (capacity is not None or multiple > 1)
 
 
 def _how(changes: Mapping[str, object], collator: CollateFn, probe: Probe) -> str:

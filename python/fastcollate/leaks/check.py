@@ -55,7 +55,7 @@ def check_packing(
             samples = [sample.of_rows(sample.keeping_order(collator), rows)]
         if not samples[0].is_packed:
             raise ValueError(_why_nothing_is_packed(collator))
-        return findings.examine(model, collator, samples)
+        return findings.examine(model, collator, samples, trainer)
 
 
 def _made_up(model: Module, collator: CollateFn) -> list[sample.Sample]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from torch.nn import Module
 
@@ -15,10 +16,15 @@ from fastcollate.leaks.report import PackingReport
 from fastcollate.leaks.sample import Sample
 from fastcollate.protocols import CollateFn
 
+if TYPE_CHECKING:
+    from transformers import Trainer
+
 _MADE_ANEW = {"attention_mask", "position_ids", "labels"}
 
 
-def examine(model: Module, collator: CollateFn, samples: Sequence[Sample]) -> PackingReport:
+def examine(
+    model: Module, collator: CollateFn, samples: Sequence[Sample], trainer: Trainer | None
+) -> PackingReport:
     probes = [Probe(model, sample) for sample in samples]
     first = probes[0]
     try:
@@ -40,6 +46,9 @@ def examine(model: Module, collator: CollateFn, samples: Sequence[Sample]) -> Pa
     # A collator that is given the boundaries hides these labels too.
     if (not sentences or first.has_positions(None)) and first.labels_cross() and first.is_causal():
         sentences.append("Give the first token of each document the label -100.")
+    has_filler = advice.fills_lines(collator) or samples[0].has_unmasked_padding
+    if has_filler and models.has_router_loss(model, trainer):
+        sentences.append(advice.ROUTER_COUNTS_FILLER)
     sentences += _lost_inputs(model, samples[0])
     return PackingReport(leaks, difference, tuple(sentences))
 

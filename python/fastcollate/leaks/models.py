@@ -85,6 +85,15 @@ def window(model: Module) -> int | None:
     return min((size for size in sizes if type(size) is int and size > 0), default=None)
 
 
+def has_router_loss(model: Module, trainer: Trainer | None = None) -> bool:
+    """Whether the loss of a mixture of experts has a term that balances their load."""
+    if hasattr(trainer, "aux_loss_enabled"):  # trl's trainers overrule the config.
+        return bool(getattr(trainer, "aux_loss_enabled"))  # noqa: B009
+    config = _configs(model)[1]
+    weights = (getattr(config, name, 1) for name in ("router_aux_loss_coef", "aux_loss_coef"))
+    return bool(getattr(config, "output_router_logits", False)) and all(weights)
+
+
 def most_positions(model: Module) -> int | None:
     most = getattr(_configs(model)[1], "max_position_embeddings", None)
     return None if most is None else int(most) - first_position(model)

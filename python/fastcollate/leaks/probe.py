@@ -108,6 +108,12 @@ class Probe:
         if isinstance(output, Mapping):
             output = tuple(output.values())
         states = output if isinstance(output, torch.Tensor) else output[0]
+        if states.ndim == 3 and states.shape[1] > inputs["input_ids"].shape[1]:
+            raise ValueError(
+                "the model puts tokens of its own before each line, as prompt tuning does, so only "
+                "a pack's first document would follow them. Pad its rows instead of packing them: "
+                "with attach, pass max_tokens in place of pack"
+            )
         if states.shape[:2] != inputs["input_ids"].shape:
             raise ValueError(
                 f"the model's output has shape {tuple(states.shape)}, not one item for each token; "

@@ -54,6 +54,11 @@ class Sample(NamedTuple):
         return len({document.line for document in self.documents}) < len(self.documents)
 
     @property
+    def has_unmasked_padding(self) -> bool:
+        tokens = sum(one.tokens.stop - one.tokens.start for one in self.documents)
+        return tokens < self.ids.size and getattr(self.batch.get("attention_mask"), "ndim", 0) != 2
+
+    @property
     def ids(self) -> Array:
         return np.asarray(self.batch["input_ids"])
 

@@ -14,7 +14,7 @@ from fastcollate.packing.rows import Rows
 from fastcollate.packing.settings import Settings
 
 # The value by which each column takes a token out of the loss.
-_NOT_TRAINED = {name: PAD_VALUES[name] for name in ("labels", *names("LossMask"))}
+_NOT_TRAINED = {name: PAD_VALUES[name] for name in ("labels", "shift_labels", *names("LossMask"))}
 # Few enough to stay in the CPU's cache.
 _TOKENS_AT_A_TIME = 1 << 17
 

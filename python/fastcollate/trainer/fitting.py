@@ -11,7 +11,8 @@ from transformers import Trainer
 
 from fastcollate.collation.foreign import needs_of
 from fastcollate.collation.needs import Needs
-from fastcollate.leaks import findings, models, remedies, sample
+from fastcollate.errors import warn
+from fastcollate.leaks import advice, findings, models, remedies, sample
 from fastcollate.leaks.probe import Probe
 from fastcollate.leaks.remedies import Remedy
 from fastcollate.leaks.sample import Sample
@@ -24,6 +25,7 @@ from fastcollate.trainer.long_lines import warn_if_slower
 from fastcollate.trainer.weights import shifts_labels
 
 _logger = logging.getLogger("fastcollate")
+_CHANGES_LEARNING = "pack would change what this model learns."
 
 
 def fit(trainer: Trainer, collator: CollateFn, budget: Budget | None) -> Remedy:
@@ -32,6 +34,11 @@ def fit(trainer: Trainer, collator: CollateFn, budget: Budget | None) -> Remedy:
     if getattr(layouts.options_of(collator), "block_mask", None):
         with models.autocast_of(trainer):
             remedy = Remedy({"mask_dtype": models.mask_dtype(model)})
+    if advice.fills_lines(collator) and models.has_router_loss(model, trainer):
+        if budget is not None:
+            raise ValueError(f"{_CHANGES_LEARNING} {advice.ROUTER_COUNTS_FILLER}")
+        # The rows may be packs that fill every line.
+        warn(advice.ROUTER_COUNTS_FILLER)
     if budget is None:
         return remedy
     with keeping(trainer, collator):
@@ -73,9 +80,10 @@ def _for_packs(
     remedy |= remedies.find(model, probes) or Remedy()
     # The search imitates the options. This checks the batches that they really give.
     samples = _samples(trainer, collator, batches, remedy)
-    report = findings.examine(model, layouts.with_options(collator, remedy.layout), samples)
+    collator = layouts.with_options(collator, remedy.layout)
+    report = findings.examine(model, collator, samples, trainer)
     if not report:
-        raise ValueError(f"pack would change what this model learns. {report}")
+        raise ValueError(f"{_CHANGES_LEARNING} {report}")
     return remedy
 
 

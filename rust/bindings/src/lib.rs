@@ -30,7 +30,7 @@ mod _native {
         collate::{
             boundaries::add_boundaries,
             choices::place_choices,
-            known::known_columns,
+            known::{are_labels, known_columns},
             place::{place, place_without_ids},
             placed::{Notes, Placed},
             plain::{cast, columns, pad, some_columns},
@@ -47,7 +47,7 @@ mod _native {
             causal::{causal_labels, hide_first_labels, hide_labels},
             infilling::infill,
             permutation::permute,
-            replies::{Marker, Spelling, reply_labels},
+            replies::{Marker, OtherTurns, Spelling, reply_labels},
             spans::{corrupt_spans, corrupted_length},
             tokens::mask_tokens,
             trim::trim,

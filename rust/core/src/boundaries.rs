@@ -123,6 +123,23 @@ pub fn hide_first_tokens<T: Copy>(placement: &Placement, labels: &mut [T], separ
     }
 }
 
+/// The same for labels that are shifted already: in a pack, a document's last one must not be the
+/// next document's first token, which `is_id_at` tells of a label and a position.
+pub fn hide_next_documents<T: Copy>(
+    placement: &Placement,
+    shifted: &mut [T],
+    ignore: T,
+    is_id_at: impl Fn(T, usize) -> bool,
+) {
+    let documents = placement.documents().filter(|document| !document.place.is_empty());
+    for (before, next) in documents.clone().zip(documents.skip(1)) {
+        let last = &mut shifted[before.place.end - 1];
+        if before.row == next.row && is_id_at(*last, next.place.start) {
+            *last = ignore;
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -5,6 +5,8 @@ pub const ATTENTION: &str = "attention_mask";
 pub const TOKEN_TYPES: &str = "token_type_ids";
 pub const MEDIA_TYPES: &str = "mm_token_type_ids";
 pub const LABELS: &str = "labels";
+/// For each token the next one. transformers' losses prefer them to the labels.
+pub const SHIFT_LABELS: &str = "shift_labels";
 pub const POSITIONS: &str = "position_ids";
 pub const SEQ_LENGTHS: &str = "seq_lengths";
 /// The label that a loss skips.
@@ -16,7 +18,7 @@ pub enum Role {
     Tokenizer,
     /// 0 for each token that gets no loss. It has a value for each token, or is wrong.
     LossMask,
-    /// Padded with the ids if it is as long as they are, and else stacked.
+    /// Padded with the ids if it is as long as they are, and else stacked if it has their width.
     PerToken,
     /// One for each token or for each row, or a sequence of its own.
     Labels,
@@ -48,7 +50,7 @@ const fn known(name: &'static str, role: Role, pad: i64) -> Known {
     Known { name, role, pad: Pad::Value(pad) }
 }
 
-pub const TABLE: [Known; 17] = [
+pub const TABLE: [Known; 18] = [
     known(ATTENTION, Role::Tokenizer, 0),
     Known { name: TOKEN_TYPES, role: Role::Tokenizer, pad: Pad::TokenType },
     known("special_tokens_mask", Role::Tokenizer, 1),
@@ -57,6 +59,7 @@ pub const TABLE: [Known; 17] = [
     known("label_ids", Role::Labels, IGNORE),
     known("assistant_masks", Role::LossMask, 0),
     known("completion_mask", Role::LossMask, 0),
+    known(SHIFT_LABELS, Role::PerToken, IGNORE),
     known(POSITIONS, Role::PerToken, 0),
     known(MEDIA_TYPES, Role::PerToken, 0),
     known("offset_mapping", Role::PerToken, 0),
@@ -91,10 +94,32 @@ pub fn are_ids(name: &str) -> bool {
     [IDS, TOKEN_TYPES, POSITIONS].iter().any(|ids| name.ends_with(ids))
 }
 
+/// Whether the name says that a column's integers are a loss's targets, as `ner_labels` does.
+pub fn are_labels(name: &str) -> bool {
+    let stem = name.strip_suffix("_ids").unwrap_or(name);
+    matches!(stem.rsplit('_').next(), Some("label" | "labels"))
+}
+
+/// Whether the name leaves that open. A model may as well embed `pos_tags`, and losses differ in
+/// the value that they skip among `targets`.
+pub fn may_be_labels(name: &str) -> bool {
+    const TARGETS: [&str; 6] = ["label", "labels", "tag", "tags", "target", "targets"];
+    const ABOUT_TARGETS: [&str; 5] = ["mask", "masks", "weight", "weights", "positions"];
+    let (mut words, last) = (name.split('_'), name.rsplit('_').next().unwrap_or(name));
+    words.any(|word| TARGETS.contains(&word)) && !ABOUT_TARGETS.contains(&last)
+}
+
 /// The value by which a column takes a token out of the loss.
 pub fn untrained_value(name: &str) -> Option<i64> {
-    match find(name)? {
-        Known { role: Role::Labels | Role::LossMask, pad: Pad::Value(pad), .. } => Some(pad),
+    if are_labels(name) { Some(IGNORE) } else { (role(name) == Some(Role::LossMask)).then_some(0) }
+}
+
+/// Whether a column in which another library marks a pack's documents shows more than one.
+pub fn foreign_boundaries(name: &str) -> Option<fn(&[i64]) -> bool> {
+    match name {
+        "seq_idx" | "sequence_id" => Some(|numbers| numbers.iter().any(|&n| n > numbers[0].max(0))),
+        "cu_seq_lens_q" | "cu_seqlens" | "seq_boundaries" => Some(|offsets| offsets.len() > 2),
+        "seq_lens" | "doc_lens" => Some(|lengths| lengths.iter().filter(|&&n| n > 0).count() > 1),
         _ => None,
     }
 }

@@ -17,7 +17,7 @@ pub struct Marks<'a> {
 }
 
 /// Adds the pieces of a row's documents, without the positions that its mask hides. A document
-/// starts wherever either the lengths or the positions say so.
+/// starts wherever the lengths, the positions or a mask that numbers the documents say so.
 ///
 /// Returns the count of documents. A row with no token has none, but still adds an empty piece.
 pub fn split(row: usize, length: usize, marks: Marks, pieces: &mut Vec<Piece>) -> Result<usize> {
@@ -37,13 +37,10 @@ pub fn split(row: usize, length: usize, marks: Marks, pieces: &mut Vec<Piece>) -
         })?;
     }
     if let Some(positions) = marks.positions {
-        let real = runs.iter().flat_map(Clone::clone);
-        for (before, at) in real.clone().zip(real.skip(1)) {
-            if positions[at] <= positions[before] {
-                try_push(&mut starts, at)?;
-            }
-        }
-        starts.sort_unstable();
+        start_between(&runs, &mut starts, |before, at| positions[at] <= positions[before])?;
+    }
+    if let Some(mask) = marks.attention.filter(|mask| numbers_documents(mask)) {
+        start_between(&runs, &mut starts, |before, at| mask[at] != mask[before])?;
     }
 
     let (mut starts, mut count) = (starts.into_iter().peekable(), 0);
@@ -63,6 +60,30 @@ pub fn split(row: usize, length: usize, marks: Marks, pieces: &mut Vec<Piece>) -
         try_push(pieces, Piece::new(row, 0..0))?;
     }
     Ok(count)
+}
+
+/// Whether an attention mask is like `[1, 1, 1, 2, 2, 0]`, and not one of flags.
+pub fn numbers_documents<T: Copy + Into<i64>>(mask: &[T]) -> bool {
+    vectorized(
+        #[inline(always)]
+        || mask.iter().fold(0, |all, &flag| all | flag.into()) > 1,
+    )
+}
+
+/// Starts a document between each two neighbouring real tokens of which `is_boundary` holds.
+fn start_between(
+    runs: &[Range<usize>],
+    starts: &mut Vec<usize>,
+    is_boundary: impl Fn(usize, usize) -> bool,
+) -> Result<()> {
+    let real = runs.iter().flat_map(Clone::clone);
+    for (before, at) in real.clone().zip(real.skip(1)) {
+        if is_boundary(before, at) {
+            try_push(starts, at)?;
+        }
+    }
+    starts.sort_unstable();
+    Ok(())
 }
 
 /// In a row that came padded, the lengths may count the padding or leave it out.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use fastcollate_core::Error;
-use fastcollate_core::documents::{Marks, narrow, real_runs, split};
+use fastcollate_core::documents::{Marks, narrow, numbers_documents, real_runs, split};
 use fastcollate_core::error::{try_push, try_vec};
 use fastcollate_core::placement::{Lines, Piece, Placement, Side};
 use fastcollate_core::shape::check_size;
@@ -21,6 +21,8 @@ pub struct MarkColumns<'a, 'py> {
     pub attention: Option<&'a Cells<'py>>,
     pub lengths: Option<&'a Cells<'py>>,
     pub positions: Option<&'a Cells<'py>>,
+    /// Whether the `attention` of rows that are to be padded numbers their documents.
+    pub has_numbered_mask: bool,
     /// Whether the rows say for each token which others it sees, so that a pack stays on one line.
     pub has_square_mask: bool,
 }
@@ -31,9 +33,9 @@ pub struct Arrangement {
     pub placement: Arc<Placement>,
     /// How many documents each row has, if the batch is one of documents and not of rows.
     pub counts: Option<Vec<usize>>,
-    /// Whether the rows have `seq_lengths`, or positions that restart.
+    /// Whether the rows have `seq_lengths`, or one of them has several documents.
     pub has_packs: bool,
-    /// Whether they have either column, so that those of another batch may be packs.
+    /// Whether they have `seq_lengths` or `position_ids`, so that those of another batch may be packs.
     pub may_be_packs: bool,
     /// Whether each row is on its line as it came, but for truncation.
     pub is_as_given: bool,
@@ -48,7 +50,7 @@ impl Arrangement {
     ) -> Result<Self> {
         let must_search = options.joining.is_some() || options.unpadding.is_some();
         let may_be_packs = marks.lengths.is_some() || marks.positions.is_some();
-        if must_search || may_be_packs {
+        if must_search || may_be_packs || marks.has_numbered_mask {
             let (pieces, counts) = find_documents(options, ids, &tokens, marks)?;
             let has_packs = marks.lengths.is_some() || counts.iter().any(|&count| count > 1);
             if must_search || has_packs {
@@ -134,6 +136,12 @@ impl Arrangement {
         })?;
         Ok(unaligned.map_or(Ok(Arc::new(placement)), Err))
     }
+}
+
+/// Whether some row's mask is like `[1, 1, 1, 2, 2]`. One of fractions numbers nothing.
+pub fn is_numbered(mask: &Cells<'_>) -> bool {
+    let mut scratch = Vec::new();
+    (0..mask.shapes.len()).any(|row| mask.integers(row, &mut scratch).is_ok_and(numbers_documents))
 }
 
 pub fn joined(

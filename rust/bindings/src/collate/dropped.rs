@@ -1,9 +1,9 @@
-//! Finds the columns that a task leaves out, though they would change a model's output or its loss.
+//! Finds the columns that a task leaves out or does not read, though they would change a model's output or its loss.
 
-use fastcollate_core::columns::{Role, TOKEN_TYPES, role};
+use fastcollate_core::columns::{Role, SHIFT_LABELS, TOKEN_TYPES, foreign_boundaries, role};
 
 use super::tokens::Tokens;
-use crate::input::table::{Column, Content};
+use crate::input::table::{Column, Content, Table};
 
 /// A column that can't be read matters no more than it did to transformers, which never looks.
 pub fn matters(column: &Column<'_>, tokens: &Tokens) -> bool {
@@ -14,6 +14,7 @@ pub fn matters(column: &Column<'_>, tokens: &Tokens) -> bool {
     match role(&column.name) {
         _ if column.is_blank() || column.is_text() => false,
         Some(Role::LossMask) => true,
+        Some(_) if column.name == SHIFT_LABELS => true,
         Some(_) if column.name == TOKEN_TYPES => numbers().is_some_and(|mut types| {
             let mut scratch = Vec::new();
             let is_used = |values: &[i64]| values.iter().fold(0, |all, value| all | value) != 0;
@@ -27,4 +28,16 @@ pub fn matters(column: &Column<'_>, tokens: &Tokens) -> bool {
             tokens.aligns(&cells) || cells.shapes.iter().any(|shape| shape.depth() > 1)
         }),
     }
+}
+
+/// A column that shows some row to be a pack, in another library's way.
+pub fn unread_boundaries(table: &Table<'_>) -> Option<String> {
+    let marks_documents = |column: &&Column<'_>| {
+        let Some(shows_several) = foreign_boundaries(&column.name) else { return false };
+        let (Ok(Content::Numbers(cells)), mut scratch) = (column.content(), Vec::new()) else {
+            return false;
+        };
+        (0..table.rows).any(|row| cells.integers(row, &mut scratch).is_ok_and(shows_several))
+    };
+    table.columns.iter().find(marks_documents).map(|column| column.name.clone())
 }

@@ -7,6 +7,7 @@
 use std::sync::Arc;
 
 use fastcollate_core::columns::{self, ATTENTION, Role, TOKEN_TYPES};
+use fastcollate_core::documents::numbers_documents;
 use fastcollate_core::element::{DType, Element, Scalar};
 use fastcollate_core::error::try_collect;
 use fastcollate_core::placement::{Lines, Piece, Placement, Side};
@@ -120,7 +121,7 @@ fn plan<T: Element>(
 
 type Outputs<'a, 'py> = Vec<(&'a Column<'py>, Option<Output>)>;
 
-fn write<'a, 'py, T: Element>(
+fn write<'a, 'py, T: Element + Into<i64>>(
     table: &'a Table<'py>,
     job: &Job<'_, 'py>,
 ) -> Option<(Placed, Outputs<'a, 'py>)> {
@@ -171,7 +172,12 @@ fn write<'a, 'py, T: Element>(
                 if column.name == job.labels {
                     label_places = Some(placement.clone());
                 }
-                Some(copy(cells, &placement, pad)?)
+                let output = copy(cells, &placement, pad)?;
+                let may_mark_documents = column.name == ATTENTION && job.reads_packs();
+                if may_mark_documents && numbers_documents(output.written::<T>()) {
+                    return None;
+                }
+                Some(output)
             }
             Plan::PadSeparately(pad) => {
                 let (width, side) = options.for_sequences(task.labels);

@@ -1,6 +1,6 @@
 //! Shows Python the core's table of known columns.
 
-use fastcollate_core::columns::{Pad, TABLE};
+use fastcollate_core::columns::{self, Pad, TABLE};
 use pyo3::prelude::*;
 
 /// Each name, with its role and its pad value. That is `None` where the tokenizer decides it.
@@ -8,4 +8,10 @@ use pyo3::prelude::*;
 pub fn known_columns() -> Vec<(&'static str, String, Option<i64>)> {
     let value = |pad| if let Pad::Value(value) = pad { Some(value) } else { None };
     TABLE.map(|known| (known.name, format!("{:?}", known.role), value(known.pad))).into()
+}
+
+/// Whether the name says that a column's integers are a loss's targets.
+#[pyfunction]
+pub fn are_labels(name: &str) -> bool {
+    columns::are_labels(name)
 }

@@ -15,7 +15,7 @@ use pyo3::types::PyList;
 
 use super::options::Labels;
 use super::per_document::PerDocument;
-use super::rules::{Planned, Rules, separately};
+use super::rules::{Planned, Rules, lacks_width, separately};
 use crate::error::Result;
 use crate::input::cells::Cells;
 use crate::output::Dense;
@@ -121,7 +121,8 @@ impl<'py> Rules<'_, 'py> {
         let arrangement = self.arrangement;
         let are_single = labels.shapes.iter().all(|shape| shape.depth() == 0);
         // If every document is one token, the labels may as well be the tokens'.
-        let may_be_listed = arrangement.may_be_packs && !arrangement.tokens.aligns(labels);
+        let may_be_packs = arrangement.may_be_packs || arrangement.has_packs;
+        let may_be_listed = may_be_packs && !arrangement.tokens.aligns(labels);
         if !are_single && !may_be_listed {
             return Ok(None);
         }
@@ -212,16 +213,28 @@ impl<'py> Rules<'_, 'py> {
         let labels =
             labels.filter(|labels| labels.cells.shapes.iter().all(|shape| shape.depth() > 0));
         let lengths: Vec<_> = labels.iter().flat_map(|labels| labels.cells.lengths()).collect();
+        // A column of one shape is stacked, unless it is then narrower or wider than a decoder's
+        // labels. Inputs that are about to be made anew from the labels don't matter.
+        let must_align = match (labels, self.job.task.labels) {
+            _ if cells.is_ragged() => true,
+            (Some(_), Labels::Decoded) if cells.name == "decoder_input_ids" => false,
+            (Some(labels), Labels::Sequence | Labels::Decoded) => {
+                lacks_width(&cells, labels.placement.width())
+            }
+            _ => false,
+        };
         Ok(Planned::Dense(match (labels, first_unaligned(&cells.shapes, &lengths)) {
             (Some(labels), None) => {
                 Dense::new(cells, self.typing, labels.placement.clone(), Some(pad))?
             }
-            _ if !cells.is_ragged() => Dense::stacked(cells, self.typing, "")?,
-            (Some(_), Some(row)) if self.job.options.chosen_pad(&cells.name)?.is_none() => {
+            (Some(_), Some(row))
+                if must_align && self.job.options.chosen_pad(&cells.name)?.is_none() =>
+            {
                 let problem =
                     format!("{} for {} labels; align them", cells.shapes[row], lengths[row]);
                 return Err(Error::cell(row, &cells.name, problem).into());
             }
+            _ if !cells.is_ragged() => Dense::stacked(cells, self.typing, "")?,
             _ => {
                 let (width, side) = self.job.options.for_sequences(Labels::Decoded);
                 let width = if labels.is_some() { Width::LONGEST } else { width };

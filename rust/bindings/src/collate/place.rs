@@ -1,11 +1,16 @@
 //! Places every column of a batch: padded, or joined on lines.
 
-use fastcollate_core::Error;
-use fastcollate_core::columns::{ATTENTION, POSITIONS, Role, SEQ_LENGTHS, role};
+use fastcollate_core::boundaries::hide_next_documents;
+use fastcollate_core::columns::{
+    ATTENTION, IGNORE, POSITIONS, Role, SEQ_LENGTHS, SHIFT_LABELS, role,
+};
+use fastcollate_core::element::{Element, Scalar};
 use fastcollate_core::error::try_zeros;
+use fastcollate_core::placement::Placement;
+use fastcollate_core::{Error, with_element};
 use pyo3::prelude::*;
 
-use super::arrangement::{Arrangement, MarkColumns};
+use super::arrangement::{Arrangement, MarkColumns, is_numbered};
 use super::job::{Entry, Job};
 use super::labels::Inputs;
 use super::options::{Labels, PadOptions, Task};
@@ -46,6 +51,9 @@ pub fn place<'py>(
     let lost = lost.map(|column| column.name.clone()).collect();
     let mut placed = job.run(entries, Some((before, ids)), tokens)?;
     placed.notes.dropped = lost;
+    if job.reads_packs() && !placed.has_packs {
+        placed.notes.unread_boundaries = dropped::unread_boundaries(&table);
+    }
     media::concatenate(&table, &job, &mut placed)?;
     Ok(placed)
 }
@@ -94,7 +102,7 @@ impl<'py> Job<'_, 'py> {
         let mut mask = take(&mut entries, ATTENTION);
         let square =
             mask.take_if(|(_, mask)| !joins && tokens.is_flat && attention::is_square(mask));
-        let mask = mask.map(|(at, mask)| Result::Ok((at, tokens.aligned(mask)?))).transpose()?;
+        let mut mask = mask.map(|(at, mask)| Result::Ok((at, tokens.aligned(mask)?))).transpose()?;
         let mut marking = |name| self.reads_packs().then(|| take(&mut entries, name)).flatten();
         let (mut lengths, mut positions) = (marking(SEQ_LENGTHS), marking(POSITIONS));
         if let Some((_, lengths)) = &mut lengths {
@@ -113,6 +121,9 @@ impl<'py> Job<'_, 'py> {
             attention: cells_of(mask.as_ref()),
             lengths: cells_of(lengths.as_ref()),
             positions: cells_of(positions.as_ref()).filter(are_marks),
+            has_numbered_mask: self.task.has_objective
+                && !joins
+                && cells_of(mask.as_ref()).is_some_and(is_numbered),
             has_square_mask: square.is_some() && self.task.keeps(ATTENTION),
         };
         let inputs = Inputs { ids: cells_of(ids.as_ref()), attention: marks.attention };
@@ -127,6 +138,7 @@ impl<'py> Job<'_, 'py> {
             )
             .into());
         }
+        let is_mask_replaced = marks.has_numbered_mask && arrangement.has_packs;
         let mut placed = Placed::of(self.py(), arrangement.placement.clone());
         (placed.has_own_mask, placed.has_packs) = (mask.is_some(), arrangement.has_packs);
         placed.shares_lines = joins || arrangement.has_packs && marks.has_square_mask;
@@ -146,6 +158,11 @@ impl<'py> Job<'_, 'py> {
             plans[at] = (!joins && self.task.keeps(POSITIONS))
                 .then(|| rules.column(positions))
                 .transpose()?;
+        }
+        if let Some((at, _)) = mask.take_if(|_| is_mask_replaced) {
+            // Each document has a line to itself now, and models take a mask of 0 and 1.
+            let flags = attention::of_padding(&arrangement.placement, None, self.dtypes.int)?;
+            plans[at] = Some(Planned::Ready(flags.finish(self.py())?));
         }
         if let Some((at, mask)) = mask {
             (plans[at], checked.attention) =
@@ -232,7 +249,7 @@ impl<'py> Job<'_, 'py> {
         placed: &mut Placed,
     ) -> Result<()> {
         let mut outputs: Vec<Option<Output>> = Vec::with_capacity(plans.len());
-        let mut labels = None;
+        let (mut labels, mut shifted) = (None, None);
         for (at, plan) in plans.iter_mut().enumerate() {
             let Some(Planned::Dense(dense)) = plan else {
                 outputs.push(None);
@@ -244,9 +261,17 @@ impl<'py> Job<'_, 'py> {
             if dense.cells.name == self.labels {
                 labels = Some((at, dense.placement.clone()));
             }
+            if dense.cells.name == SHIFT_LABELS && placed.has_packs {
+                shifted = Some(at);
+            }
             outputs.push(Some(dense.write(self.dtypes)?));
         }
         if let Some(placement) = &placed.placement {
+            if let Some((shifted, ids)) = shifted.zip(checked.ids)
+                && let Ok([Some(shifted), Some(ids)]) = outputs.get_disjoint_mut([shifted, ids])
+            {
+                keep_within_documents(shifted, ids, placement);
+            }
             let output = |at: Option<usize>| outputs[at?].as_ref();
             let labels =
                 labels.as_ref().and_then(|(at, places)| Some((output(Some(*at))?, &**places)));
@@ -272,6 +297,17 @@ impl<'py> Job<'_, 'py> {
         }
         Ok(())
     }
+}
+
+/// `shift_labels` that were made for a whole pack teach each document the first token of the next.
+fn keep_within_documents(shifted: &mut Output, ids: &Output, placement: &Placement) {
+    if shifted.size() != ids.size() {
+        return;
+    }
+    with_element!(shifted.dtype(), T => if let Some(ignore) = T::from_scalar(Scalar::Int(IGNORE)) {
+        let is_id_at = |label: T, at| i64::from_scalar(label.to_scalar()) == ids.integer(at);
+        hide_next_documents(placement, shifted.values(), ignore, is_id_at);
+    });
 }
 
 /// One for each entry. `None` leaves the column out.

@@ -11,6 +11,8 @@ use pyo3::types::PyDict;
 #[derive(Clone, Default, PartialEq)]
 pub struct Notes {
     pub ambiguous: Vec<String>,
+    pub padded_with_zero: Vec<String>,
+    pub unread_boundaries: Option<String>,
     pub dropped: Vec<String>,
     pub attended: Option<(usize, bool)>,
     pub learnt: Option<(usize, bool)>,

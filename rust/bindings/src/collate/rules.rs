@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use fastcollate_core::Error;
-use fastcollate_core::columns::{self, IGNORE, Pad, Role};
+use fastcollate_core::columns::{self, IGNORE, Role};
 use fastcollate_core::element::{DType, Kind, Scalar};
 use fastcollate_core::error::try_collect;
 use fastcollate_core::media;
 use fastcollate_core::placement::{Lines, Piece, Placement, Side};
-use fastcollate_core::treatment::{Expected, Ids, Treatment, treatment};
+use fastcollate_core::treatment::{Expected, Ids, Treatment, first_unaligned, treatment};
 use fastcollate_core::typing::{Leaf, Typing};
 use fastcollate_core::width::Width;
 use pyo3::prelude::*;
@@ -125,8 +125,13 @@ impl<'a, 'py> Rules<'a, 'py> {
             Some(Role::Decoder | Role::Positions) => Expected::Padded,
             Some(Role::Lengths) | None => Expected::Unknown,
         };
-        let usual = options.pad(known.map_or(Pad::Value(0), |known| known.pad))?;
-        let usual = usual.unwrap_or(Scalar::Int(0));
+        let usual = match known {
+            Some(known) => options.pad(known.pad)?.unwrap_or(Scalar::Int(0)),
+            None if cells.kind() == Kind::Int && columns::are_labels(&cells.name) => {
+                self.job.task.label_pad
+            }
+            None => Scalar::Int(0),
+        };
         Ok(match options.chosen_pad(&cells.name)? {
             None => (expected, usual),
             Some(None) => (Expected::NeverPadded, usual),
@@ -163,6 +168,9 @@ impl<'a, 'py> Rules<'a, 'py> {
         if expected == Expected::Padded && !is_aligned && cells.is_ragged() {
             cells.squeeze(|row, shape| tokens.is_wrapped[row] && shape.depth() > 1)?;
         }
+        if role == Some(Role::PerToken) && expected == Expected::PerTokenIfAligned {
+            self.refuse_other_width(&cells)?;
+        }
         if !is_aligned && expected != Expected::PerToken {
             let keeps_empty = !self.joins() || role == Some(Role::Positions);
             if let Some(documents) = PerDocument::of(arrangement, keeps_empty)? {
@@ -186,16 +194,34 @@ impl<'a, 'py> Rules<'a, 'py> {
                 self.with_ids(cells, Typing::Plain, Some(pad))?
             }
             // Packs are often all full, so one length is no sign that a column is not per token.
-            Treatment::Ambiguous if !arrangement.is_as_given => {
+            Treatment::Ambiguous if arrangement.is_as_given => self.cut_but_not_padded(cells)?,
+            Treatment::PadWithIds | Treatment::Ambiguous => {
+                if expected == Expected::Unknown && self.is_padded && may_lack_ignore(&cells) {
+                    self.notes.padded_with_zero.push(cells.name.clone());
+                }
                 self.with_ids(cells, self.typing, Some(pad))?
             }
-            Treatment::PadWithIds => self.with_ids(cells, self.typing, Some(pad))?,
             Treatment::PadSeparately => {
                 separately(cells, self.typing, &Width::LONGEST, self.job.options.side, pad)?
             }
-            Treatment::Ambiguous => self.cut_but_not_padded(cells)?,
             Treatment::Stack => Dense::stacked(cells, self.typing, "")?,
         }))
+    }
+
+    /// A per-token column that is not as long as the ids can only be stacked, which is right if it
+    /// has the batch's width already, as positions of shape (3, width) do.
+    fn refuse_other_width(&self, cells: &Cells<'py>) -> Result<()> {
+        let Arrangement { tokens, placement, counts, .. } = self.arrangement;
+        let has_tokens = tokens.ids().name.is_some() && !self.job.options.has_features;
+        // No column comes in the shape of lines that this batch has only just made.
+        let width = if counts.is_some() { usize::MAX } else { placement.width() };
+        match first_unaligned(&cells.shapes, &tokens.lengths) {
+            Some(row) if has_tokens && lacks_width(cells, width) => {
+                let or = format!(", or {}", self.advice(&cells.name));
+                Err(tokens.unaligned(cells, row, &or).into())
+            }
+            _ => Ok(()),
+        }
     }
 
     fn not_per_token(
@@ -216,7 +242,7 @@ impl<'a, 'py> Rules<'a, 'py> {
 
     /// What to do about a column that is ragged, and not as long as the ids.
     fn advice(&self, name: &str) -> String {
-        let value = if columns::role(name) == Some(Role::Labels) { IGNORE } else { 0 };
+        let value = if columns::are_labels(name) { IGNORE } else { 0 };
         let prefix = &self.job.options.prefix;
         let pad = format!("pass pad_values={{'{prefix}{name}': {value}}} to pad it on its own");
         match columns::role(name) {
@@ -264,6 +290,17 @@ impl<'a, 'py> Rules<'a, 'py> {
         };
         Ok(Planned::Ready(list.into_any()))
     }
+}
+
+/// Whether a column is sequences with no axis of this `width`.
+pub fn lacks_width(cells: &Cells<'_>, width: usize) -> bool {
+    cells.shapes.iter().any(|shape| shape.depth() > 0 && shape.dims().all(|dim| dim != width))
+}
+
+/// Whether a column may hold classes, though its name does not get it padded as labels are.
+fn may_lack_ignore(cells: &Cells<'_>) -> bool {
+    let name = &cells.name;
+    cells.kind() == Kind::Int && columns::may_be_labels(name) && !columns::are_labels(name)
 }
 
 /// Pads a column to a width of its own.

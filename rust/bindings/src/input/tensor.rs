@@ -168,7 +168,7 @@ fn attempt<'py, T>(
     }
 }
 
-/// A view, or else a copy on the CPU; float32 holds every value of the types that NumPy lacks.
+/// A view, or else a copy on the CPU; float32 holds every real value of the types that NumPy lacks.
 fn to_array<'py>(tensor: &Bound<'py, PyAny>) -> Result<Bound<'py, PyUntypedArray>, Fault> {
     let tensor = checked(tensor)?;
     if attempt(&tensor, lacks_memory)? == Some(true) {
@@ -183,8 +183,11 @@ fn to_array<'py>(tensor: &Bound<'py, PyAny>) -> Result<Bound<'py, PyUntypedArray
     if let Some(view) = view(&on_host)? {
         return Ok(view);
     }
-    let floats = on_host.call_method0("float")?.call_method0("numpy")?;
-    Ok(floats.cast_into().map_err(PyErr::from)?)
+    // Complex numbers stay complex, and are then treated as any other complex array is.
+    let widen = if on_host.call_method0("is_complex")?.is_truthy()? { "cfloat" } else { "float" };
+    let steps = [widen, "resolve_conj", "numpy"];
+    let widened = steps.iter().try_fold(on_host, |tensor, step| tensor.call_method0(step))?;
+    Ok(widened.cast_into().map_err(PyErr::from)?)
 }
 
 /// torch raises a `RuntimeError` for a meta tensor, a nested one and the like, which names no row.

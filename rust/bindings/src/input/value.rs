@@ -6,7 +6,7 @@ use fastcollate_core::typing::Leaf;
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyBytes, PyFloat, PyInt, PyList, PySequence, PyString, PyTuple};
+use pyo3::types::{PyBool, PyBytes, PyFloat, PyInt, PyList, PySequence, PyString, PyTuple, PyType};
 
 use super::array::{self, dtype_of, from_scalar, with_bytes};
 use super::arrow::Run;
@@ -99,7 +99,7 @@ impl<'py> Value<'py> {
             (Some(dtype), _) => Ok(Self::Array(array.clone(), dtype, leaf(dtype))),
             (None, 1..) if descriptor.kind() == b'O' => listed(array),
             // bfloat16 and its kin, as TensorFlow and JAX give them.
-            (None, _) if descriptor.typeobj().module()? == "ml_dtypes" => {
+            (None, _) if is_real_of_ml_dtypes(&descriptor.typeobj())? => {
                 let floats = array.call_method1("astype", ("float32",))?;
                 Self::of_array(floats.cast().map_err(PyErr::from)?, leaf)
             }
@@ -218,6 +218,10 @@ impl<'py> Value<'py> {
             Self::Other(object) => describe(object),
         }
     }
+}
+
+fn is_real_of_ml_dtypes(class: &Bound<'_, PyType>) -> PyResult<bool> {
+    Ok(class.module()? == "ml_dtypes" && !class.name()?.to_str()?.contains("complex"))
 }
 
 pub fn describe(object: &Bound<'_, PyAny>) -> String {

@@ -48,6 +48,7 @@ pub fn hide_labels(placed: &Placed, mask: &Bound<'_, PyString>) -> Result<()> {
             .ok_or_else(|| Error::cell(0, name, "missing, but loss_mask needs it"))?;
         let mask = mask.slice()?;
         view.documents()?.check(name, mask)?;
+        view.hide_shift_labels(mask, T::from(0))?;
         view.with_labels(|labels| hide(labels, mask, T::IGNORE))
     }
     with_view!(mask.py(), placed, view => run(&view, mask))

@@ -12,7 +12,8 @@ pub mod vision;
 use std::sync::Arc;
 
 use fastcollate_core::Error;
-use fastcollate_core::columns::{ATTENTION, IDS, LABELS};
+use fastcollate_core::columns::{ATTENTION, IDS, LABELS, SHIFT_LABELS};
+use fastcollate_core::mask::causal::hide_shifted;
 use fastcollate_core::mask::{Documents, Draws, Token, Vocabulary};
 use fastcollate_core::placement::Placement;
 use numpy::{
@@ -125,11 +126,27 @@ impl<'py, T: Id> View<'py, T> {
     pub fn with_labels(&self, kernel: impl FnOnce(&mut [T])) -> Result<()> {
         let key = intern!(self.py(), LABELS);
         let array = self.array(key)?.ok_or_else(|| Error::cell(0, LABELS, "missing"))?;
-        let mut labels = array.try_readwrite().map_err(PyErr::from)?;
-        let labels = labels.as_slice_mut()?;
-        self.documents()?.check(LABELS, labels)?;
-        kernel(labels);
-        Ok(self.columns.set_item(key, &array)?)
+        self.change(key, &array, kernel)
+    }
+
+    /// If the rows have `shift_labels`, hides those of the tokens that are `hidden` in `column`.
+    pub fn hide_shift_labels(&self, column: &[T], hidden: T) -> Result<()> {
+        let key = intern!(self.py(), SHIFT_LABELS);
+        let Some(array) = self.array(key)? else { return Ok(()) };
+        self.change(key, &array, |shifted| hide_shifted(&self.placement, shifted, column, hidden))
+    }
+
+    fn change(
+        &self,
+        key: &Bound<'py, PyString>,
+        array: &Bound<'py, PyArrayDyn<T>>,
+        kernel: impl FnOnce(&mut [T]),
+    ) -> Result<()> {
+        let mut values = array.try_readwrite().map_err(PyErr::from)?;
+        let values = values.as_slice_mut()?;
+        self.documents()?.check(key.to_str()?, values)?;
+        kernel(values);
+        Ok(self.columns.set_item(key, array)?)
     }
 
     /// A new column of the ids' type and shape.

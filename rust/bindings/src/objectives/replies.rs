@@ -3,8 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use fastcollate_core::mask::markers;
+use fastcollate_core::columns::LABELS;
 use fastcollate_core::mask::replies::Replies;
+use fastcollate_core::mask::{markers, turns};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PySlice;
@@ -30,6 +31,46 @@ impl Spelling {
 
     fn marker(&self, text: &[u8]) -> Result<Marker> {
         Ok(Marker(markers::Marker::text(self.0.clone(), text)?))
+    }
+
+    fn other_turns(&self, markers: Vec<PyBackedBytes>, special: Vec<usize>) -> Result<OtherTurns> {
+        let markers: Vec<&[u8]> = markers.iter().map(|marker| &**marker).collect();
+        Ok(OtherTurns(turns::OtherTurns::new(&self.0, &markers, &special)?))
+    }
+}
+
+#[pyclass(frozen, module = "fastcollate._native")]
+pub struct OtherTurns(turns::OtherTurns);
+
+#[pymethods]
+impl OtherTurns {
+    /// The first row in which another role's turn has labels, and where it begins in the batch.
+    fn find(
+        &self,
+        py: Python<'_>,
+        placed: &Placed,
+        eos_id: Option<i64>,
+        ignore: i64,
+    ) -> Result<Option<(usize, usize)>> {
+        with_view!(py, placed, view => self.find_in(&view, eos_id, ignore))
+    }
+}
+
+impl OtherTurns {
+    fn find_in<T: Id>(
+        &self,
+        view: &View<'_, T>,
+        eos_id: Option<i64>,
+        ignore: i64,
+    ) -> Result<Option<(usize, usize)>> {
+        let Some(labels) = view.column(intern!(view.py(), LABELS))? else { return Ok(None) };
+        let (labels, eos) = (labels.slice()?, eos_id.map(T::from_id).transpose()?);
+        view.documents()?.check(LABELS, labels)?;
+        let ignore = T::from_id(ignore)?;
+        Ok(view.placement.documents().find_map(|document| {
+            let at = self.0.find(&labels[document.place.clone()], eos, ignore)?;
+            Some((document.row, document.place.start + at))
+        }))
     }
 }
 
@@ -97,6 +138,7 @@ fn run<T: Id>(
     };
     let mut labels = view.output("labels")?;
     let rows = view.with_ids(|ids| Ok(replies.label(&documents, ids, labels.values())?))?;
+    view.hide_shift_labels(labels.written(), replies.ignore)?;
     view.set("labels", labels)?;
     if rows.is_empty() {
         return Ok(Unmarked { ids: view.py().None(), rows: Vec::new().into_iter() });

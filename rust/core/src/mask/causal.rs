@@ -4,6 +4,7 @@ use std::convert::Infallible;
 
 use super::{Documents, Token};
 use crate::element::Element;
+use crate::placement::Placement;
 use crate::simd::vectorized;
 
 /// Copies the ids of the documents, hiding every one that equals `pad`. Returns the first row that
@@ -68,10 +69,19 @@ pub fn hide<T: Element, M: Element>(labels: &mut [T], mask: &[M], ignore: T) {
     );
 }
 
+/// Hides each shifted label whose token has the value `hidden` in `column`. The token of a
+/// document's last one is not there, so it goes with the token before it.
+pub fn hide_shifted<T: Token>(placement: &Placement, shifted: &mut [T], column: &[T], hidden: T) {
+    for place in placement.documents().map(|document| document.place) {
+        for at in place.clone().filter(|at| column[(at + 1).min(place.end - 1)] == hidden) {
+            shifted[at] = T::IGNORE;
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::placement::Placement;
     use crate::simd::on_every_path;
 
     #[test]

@@ -20,6 +20,11 @@ impl Spelling {
         self.bytes.extend_from_slice(token);
     }
 
+    /// The bytes of each id in turn.
+    pub(super) fn tokens(&self) -> impl Iterator<Item = &[u8]> {
+        (0..self.places.len()).map(|id| self.of(id))
+    }
+
     /// An id beyond the vocabulary is spelt with a byte that no text has.
     fn of(&self, id: usize) -> &[u8] {
         self.places.get(id).map_or(&[0xFF], |place| &self.bytes[place.clone()])
@@ -37,19 +42,12 @@ pub struct Text {
     /// The position of the marker's byte that the fewest tokens have.
     anchor: usize,
     /// For each id, whether it has that byte. Every other token costs the search one look-up.
-    has_anchor: Vec<bool>,
+    pub(super) has_anchor: Vec<bool>,
 }
 
 impl Marker {
     pub fn text(spelling: Arc<Spelling>, bytes: &[u8]) -> Result<Self> {
-        let mut counts = [0_usize; 256];
-        spelling.bytes.iter().for_each(|&byte| counts[usize::from(byte)] += 1);
-        let anchor = (0..bytes.len())
-            .min_by_key(|&at| counts[usize::from(bytes[at])])
-            .ok_or_else(|| Error::Batch("a template must not be empty".into()))?;
-        let ids = 0..spelling.places.len();
-        let has_anchor = ids.map(|id| spelling.of(id).contains(&bytes[anchor])).collect();
-        Ok(Self::Text(Text { spelling, bytes: bytes.to_vec(), anchor, has_anchor }))
+        Text::new(spelling, bytes).map(Self::Text)
     }
 
     /// The first marker in `tokens`, searching from `from`.
@@ -78,7 +76,18 @@ pub struct Found {
 }
 
 impl Text {
-    fn match_at<T: Token>(&self, tokens: &[T], at: usize) -> Option<Found> {
+    pub(super) fn new(spelling: Arc<Spelling>, bytes: &[u8]) -> Result<Self> {
+        let mut counts = [0_usize; 256];
+        spelling.bytes.iter().for_each(|&byte| counts[usize::from(byte)] += 1);
+        let anchor = (0..bytes.len())
+            .min_by_key(|&at| counts[usize::from(bytes[at])])
+            .ok_or_else(|| Error::Batch("a template must not be empty".into()))?;
+        let has_anchor = spelling.tokens().map(|token| token.contains(&bytes[anchor])).collect();
+        Ok(Self { spelling, bytes: bytes.to_vec(), anchor, has_anchor })
+    }
+
+    /// The marker, if the token at `at` holds its anchor.
+    pub(super) fn match_at<T: Token>(&self, tokens: &[T], at: usize) -> Option<Found> {
         let spell = |token: &T| self.spelling.of(token.index());
         let here = spell(&tokens[at]);
         let (head, tail) = self.bytes.split_at(self.anchor);

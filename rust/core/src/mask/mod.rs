@@ -7,6 +7,7 @@ pub mod permutation;
 pub mod replies;
 pub mod spans;
 pub mod tokens;
+pub mod turns;
 pub mod words;
 
 use std::ops::Range;
