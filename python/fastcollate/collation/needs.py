@@ -50,7 +50,7 @@ class Needs:
     audio: str | None = None
     # Whether a row may come out shorter than it went in.
     shortens: bool = False
-    # The most tokens by which a row may come out longer.
+    # The most tokens by which each document of a row may come out longer.
     added_tokens: int = 0
     # Whether it reads `seq_lengths`: a packed layout joins the documents of a pack, and a padded
     # one gives each a line of its own.

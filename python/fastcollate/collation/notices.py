@@ -46,7 +46,9 @@ class Reporter:
                 f"each token, or pad_values={{{name!r}: None}} if not",
             )
         for name in (options.prefix + column for column in notes.padded_with_zero):
-            advice = f"Pass pad_values={{{name!r}: -100}} if a loss reads it, or else {{{name!r}: 0}}"
+            advice = (
+                f"Pass pad_values={{{name!r}: -100}} if a loss reads it, or else {{{name!r}: 0}}"
+            )
             self._warn_of_zeros(name, advice)
         self._report_boundaries(notes)
         self._report_unlabelled(notes.unlabelled_rows)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,29 +12,37 @@ import numpy as np
 from fastcollate import _native
 from fastcollate.collation.vocabulary import id_of
 from fastcollate.errors import RowError
-from fastcollate.protocols import Array, Columns
+from fastcollate.protocols import Columns
 
 _QWEN_IMAGE = "<|image_pad|>"
 _SPELLINGS = {
     "image": (_QWEN_IMAGE, "<image_soft_token>", "<image>"),
     "video": ("<|video_pad|>", "<video>"),
 }
-_COLUMNS = {
-    "image": ("pixel_values", "image_grid_thw"),
-    "video": ("pixel_values_videos", "video_grid_thw"),
-}
+# These processors' `image_token_id` only marks where an image goes, and this token stands for it.
+_PATCH_TOKENS = {"llama4": "<|patch|>", "molmo2": "<im_patch>", "ovis2": "<IMG_ATOM>"}
+GRIDS = {"image": "image_grid_thw", "video": "video_grid_thw"}
 # The families whose positions we make, and whether each frame of a video is a grid by itself.
 _MROPE = {"qwen2_vl": False, "qwen2_5_vl": False, "qwen3_vl": True, "qwen3_vl_moe": True}
-_PASS_CONFIG = "pass config=model.config"
+PASS_CONFIG = "pass config=model.config"
 # transformers 5.27 looks up Gemma's image blocks by a token's position, not its place in a pack.
-IMAGE_BLOCKS = (
-    "in this model the tokens of an image see each other, for which packs are unsupported"
+IMAGE_BLOCKS = "this model makes its own attention mask for images, so packs are unsupported"
+# Columns that only such models have: Gemma 4, Molmo and Mllama.
+_BLOCK_COLUMNS = (
+    "image_position_ids",
+    "video_position_ids",
+    "image_grids",
+    "video_grids",
+    "aspect_ratio_ids",
 )
 
 
 def has_image_blocks(placed: _native.Placed) -> bool:
-    types = placed.columns.get("token_type_ids")
-    return bool(placed.entries) and types is not None and bool(types.any())
+    """Whether the batch's columns show that the model masks its images in a way of its own."""
+    columns = placed.columns
+    types = columns.get("token_type_ids")
+    has_types = bool(placed.entries) and types is not None and bool(types.any())
+    return has_types or any(name in columns for name in _BLOCK_COLUMNS)
 
 
 def _first(*found: Any) -> Any:
@@ -46,91 +55,74 @@ def _at(holder: object, path: str) -> Any:
     return holder
 
 
+def _family(processor: Any, config: Any) -> str:
+    """transformers' name for the model, such as "gemma4". Empty for a tokenizer alone."""
+    if model_type := _at(config, "model_type"):
+        return str(model_type)
+    for cls in type(processor).__mro__:
+        if match := re.fullmatch(r"transformers\.models\.(\w+)\.processing_\w+", cls.__module__):
+            return match[1]
+    return ""
+
+
+def _own_columns(family: str, has_audio: bool) -> tuple[str, ...]:
+    """The columns of media whose names mean something else in other models."""
+    if has_audio:
+        return "input_features", "input_features_mask"
+    if family.startswith("minicpm"):
+        return "target_sizes", "target_sizes_videos"
+    return ("cross_attention_mask",) if family in ("mllama", "") else ()
+
+
 @dataclass(frozen=True)
 class Vision:
     processor: Any
     config: Any
+    family: str
     # The token that stands for each kind of media, where that is known.
     ids: dict[str, int]
+    # Those, and the others that the processor counts as part of an image, such as a line break.
+    unlabelled_ids: frozenset[int]
+    # The columns to concatenate, beyond those that every family's are.
+    own_columns: tuple[str, ...]
     has_grids: bool
 
     @classmethod
     def of(cls, processor: Any, config: Any) -> Vision:
-        tokenizer, ids = getattr(processor, "tokenizer", processor), {}
+        tokenizer, family = getattr(processor, "tokenizer", processor), _family(processor, config)
 
-        def known(token: str) -> int | None:
-            return id_of(tokenizer, token) if hasattr(tokenizer, "convert_tokens_to_ids") else None
+        def known(token: str | None) -> int | None:
+            can_look_up = token is not None and hasattr(tokenizer, "convert_tokens_to_ids")
+            return id_of(tokenizer, str(token)) if can_look_up else None
 
-        for kind, spellings in _SPELLINGS.items():
-            # Gemma's processor has that name for the token before an image, so it comes last.
-            given = [_at(holder, f"{kind}_token_id") for holder in (config, tokenizer, processor)]
-            if (index := _first(*given, *map(known, spellings))) is not None:
+        # Gemma's audio lies between a "beginning of audio" token and an end token.
+        has_audio = _first(_at(config, "boa_token_id"), _at(tokenizer, "boa_token")) is not None
+        # A processor gives this for a token that its tokenizer lacks.
+        unknown = _at(tokenizer, "unk_token_id")
+        ids, listed = {}, set()
+        for kind in ("image", "video", "audio")[: 2 + has_audio]:
+            found = [
+                _at(config, f"{kind}_token_id"),
+                known(_PATCH_TOKENS.get(family)) if kind == "image" else None,
+                _at(tokenizer, f"{kind}_token_id"),
+                # Gemma 3's processor has this name for the token before an image, so it is late.
+                _at(processor, f"{kind}_token_id"),
+                *map(known, _SPELLINGS.get(kind, ())),
+            ]
+            if (index := _first(*found)) is not None:
                 ids[kind] = int(index)
+            if processor is not tokenizer:
+                listed.update(_at(processor, f"{kind}_token_ids") or ())
+        unlabelled = frozenset(map(int, listed - {None, unknown})).union(ids.values())
         text = _at(config, "text_config") or config
         rope = _first(_at(text, "rope_parameters"), _at(text, "rope_scaling"), {})
         has_grids = _at(config, "model_type") in _MROPE or "mrope_section" in rope
         if config is None:
             has_grids = "image" in ids and ids["image"] == known(_QWEN_IMAGE)
-        return cls(processor, config, ids, has_grids)
+        own_columns = _own_columns(family, has_audio)
+        return cls(processor, config, family, ids, unlabelled, own_columns, has_grids)
 
-    def check(self, placed: _native.Placed, hides: bool) -> None:
-        """Refuses a row whose tokens don't match its media. With `hides`, they get no labels."""
-        columns, entries = placed.columns, {name: np.array(n) for name, n in placed.entries}
-        for kind, (pixels, grid) in _COLUMNS.items():
-            if kind not in self.ids:
-                if pixels in entries:
-                    raise ValueError(f"found no {kind} token in the processor; {_PASS_CONFIG}")
-                continue
-            found = np.array(_native.count_tokens(placed, self.ids[kind], hides))
-            # An image's frames may stand for a video.
-            if (
-                kind == "video"
-                and pixels not in entries
-                and self.ids[kind] == self.ids.get("image")
-            ):
-                continue
-            counts = entries.get(pixels, np.zeros_like(found))
-            # Joining leaves out rows that are empty.
-            found = np.append(found, np.zeros(len(counts) - len(found), np.int64))
-            expected = None
-            if grid in entries:
-                expected = self._of_grids(
-                    columns[grid], entries[grid], counts, found, (pixels, grid)
-                )
-            elif kind == "image" and pixels in entries and "image_sizes" not in entries:
-                expected = self._of_images(columns, counts, found)
-            is_wrong = (found > 0) != (counts > 0) if expected is None else found != expected
-            if is_wrong.any():
-                row = int(is_wrong.argmax())
-                need = "some" if expected is None else expected[row]
-                has = f"its {pixels} need {need}" if counts[row] else f"it has no {pixels}"
-                raise RowError(
-                    f"{found[row]} {kind} tokens, but {has}; process the row again, without "
-                    "truncation, or leave it out",
-                    row,
-                    "input_ids",
-                )
-
-    def _of_grids(
-        self, grids: Array, per_row: Array, patches: Array, found: Array, names: tuple[str, str]
-    ) -> Array:
-        if grids.shape[1:] != (3,):
-            raise RowError(
-                "expected (frames, height, width) for each", int(per_row.argmax()), names[1]
-            )
-        spanned = _sums(grids.prod(1, dtype=np.int64), per_row)
-        if (spanned != patches).any():
-            row = int((spanned != patches).argmax())
-            problem = f"{patches[row]} patches, but {names[1]} spans {spanned[row]}"
-            raise RowError(f"{problem}; process the row again", row, names[0])
-        if (merge := self._merge()) is None:
-            # Whatever it is, it is the same in all rows.
-            ratio = (patches[found > 0] / found[found > 0]).min(initial=np.inf)
-            merge = 1 if np.isinf(ratio) else max(int(ratio**0.5), 1)
-        tokens: Array = patches // merge**2
-        return tokens
-
-    def _merge(self) -> int | None:
+    def merge_size(self) -> int | None:
         """How many patches to a side make one token."""
         sizes = (
             _at(self.config, "vision_config.spatial_merge_size"),
@@ -139,18 +131,20 @@ class Vision:
         merge: int | None = _first(*sizes)
         return merge
 
-    def _of_images(self, columns: Columns, counts: Array, found: Array) -> Array | None:
-        pixels = columns["pixel_values"]
-        if "pixel_attention_mask" in columns:
-            counts = _sums(columns["pixel_attention_mask"][..., 0, 0].astype(bool).sum(1), counts)
-        elif pixels.ndim != 4:
-            return None
-        each = self._tokens_of_an_image(*pixels.shape[-2:])
-        if each is None:  # Then all rows must at least agree.
-            each = max(int((found // counts.clip(1)).max()), 1)
-        return counts * each
+    def pooling_size(self) -> int | None:
+        """The same for Gemma 4, which pools its patches."""
+        sizes = (
+            _at(self.config, "vision_config.pooling_kernel_size"),
+            _at(self.processor, "image_processor.pooling_kernel_size"),
+        )
+        return _first(*sizes) if self.family == "gemma4" else None
 
-    def _tokens_of_an_image(self, height: int, width: int) -> int | None:
+    def has_causal_images(self) -> bool:
+        """Whether this is one of the Gemma 4 models that treat an image's tokens as any others."""
+        text = _at(self.config, "text_config")
+        return self.family == "gemma4" and not getattr(text, "use_bidirectional_attention", True)
+
+    def tokens_of_an_image(self, height: int, width: int) -> int | None:
         config, processor = self.config, self.processor
         kind, patch = _at(config, "model_type"), _at(config, "vision_config.patch_size")
         if kind == "idefics3":
@@ -170,11 +164,11 @@ class Vision:
     def add_positions(self, placed: _native.Placed) -> None:
         """Qwen's, for a packed batch. For a padded one the model makes them itself."""
         columns, kind = placed.columns, _at(self.config, "model_type")
-        if not self.has_grids and not any(grid in columns for _, grid in _COLUMNS.values()):
+        if not self.has_grids and not any(grid in columns for grid in GRIDS.values()):
             return
         if self.config is None:
             raise ValueError(
-                f"this model's packs need positions in height and width; {_PASS_CONFIG}"
+                f"this model's packs need positions in height and width; {PASS_CONFIG}"
             )
         if kind not in _MROPE:
             raise ValueError(
@@ -188,7 +182,7 @@ class Vision:
         )
 
     def _grids(self, columns: Columns, media: str) -> Iterator[tuple[int, int, int, float]]:
-        name, merge = _COLUMNS[media][1], self.config.vision_config.spatial_merge_size
+        name, merge = GRIDS[media], self.config.vision_config.spatial_merge_size
         grids = columns[name].tolist() if name in columns else []
         intervals = np.ones(len(grids), np.float32)
         if media == "video" and self.config.model_type == "qwen2_5_vl":
@@ -200,9 +194,3 @@ class Vision:
         for (frames, height, width), interval in zip(grids, intervals.tolist(), strict=True):
             grid = 1 if is_by_frame else frames, height // merge, width // merge, interval
             yield from [grid] * (frames if is_by_frame else 1)
-
-
-def _sums(values: Array, counts: Array) -> Array:
-    """Of each run of `values`, where the runs have these lengths."""
-    totals: Array = np.append(0, np.cumsum(values))[np.append(0, np.cumsum(counts))]
-    return np.diff(totals)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import NamedTuple
 
@@ -17,45 +17,76 @@ from fastcollate.collation.pad_options import LONGEST, Task
 from fastcollate.collation.traits import eos_id_of
 from fastcollate.collation.vocabulary import id_of
 from fastcollate.errors import RowError
-from fastcollate.options import count
+from fastcollate.options import bounded
 from fastcollate.protocols import Columns, Framework, Rows, TextTokenizer
 
 _TASK = Task("per token", has_objective=True, only=("labels",), is_long=True, reports_dropped=True)
+_CODE_LLAMA, _CODE_LLAMA_END = ("▁<PRE>", "▁<SUF>", "▁<MID>"), "▁<EOT>"
 # For the prefix, the suffix and the middle.
 _SPELLINGS = (
     ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
     ("<fim-prefix>", "<fim-suffix>", "<fim-middle>"),
-    ("▁<PRE>", "▁<SUF>", "▁<MID>"),
+    _CODE_LLAMA,
     tuple(f"<\uff5cfim▁{name}\uff5c>" for name in ("begin", "hole", "end")),
 )
-_OPTIONS = ("prefix_token", "suffix_token", "middle_token")
+# What each family of models ends a middle with. A chat model's EOS is often another token.
+_ENDS_OF_MIDDLES = (
+    _CODE_LLAMA_END,
+    "<|file_separator|>",  # CodeGemma
+    "<\uff5cend▁of▁sentence\uff5c>",  # DeepSeek
+    "<|endoftext|>",  # StarCoder, SantaCoder and Qwen
+    "<|end_of_text|>",  # Granite
+)
+# These end a file or a turn. "</s>" is left out, since some vocabularies have it as HTML.
+_OTHER_TERMINATORS = (
+    "<file_sep>",
+    "<|file_sep|>",
+    "<|im_end|>",
+    "<|EOT|>",
+    "<|eot_id|>",
+    "<end_of_turn>",
+    "<eos>",
+)
+_REPOSITORY_HEADERS = ("<repo_name>", "<|repo_name|>", "<reponame>")
+_SENTINEL_OPTIONS = ("prefix_token", "suffix_token", "middle_token")
 
 
 class Infilling(NamedTuple):
+    """The kernel's options. `Infilling` in the core explains each."""
+
     rate: float
     suffix_first_rate: float
     sentinels: list[int]
     bos_id: int | None
-    eos_id: int | None
+    terminators: list[int]
+    stops: list[int]
+    end_id: int | None
+    has_files: bool
+    headers: list[int]
 
 
 @dataclass
 class DataCollatorForFillInTheMiddle(RandomCollator):
     """Cuts documents at two random tokens, moves the middle to the end, and gives causal labels.
 
-    >>> sentinels = {"prefix_token": 1, "suffix_token": 2, "middle_token": 3}
-    >>> collator = DataCollatorForFillInTheMiddle(tokenizer, 1, 0, seed=1, **sentinels)
+    >>> tokens = {"prefix_token": 1, "suffix_token": 2, "middle_token": 3, "end_token": 4}
+    >>> collator = DataCollatorForFillInTheMiddle(tokenizer, 1, 0, seed=1, **tokens)
     >>> collator([{"input_ids": [10, 11, 12, 13]}], "np").input_ids.tolist()
-    [[1, 10, 2, 13, 3, 11, 12]]
+    [[1, 10, 2, 13, 3, 11, 12, 4]]
 
-    A leading BOS and a final EOS stay in place. A reordered document is three tokens longer.
+    A leading BOS and a final EOS, or other terminator, stay in place. A reordered document is
+    three tokens longer, or four if it gets `end_token`.
 
     Args:
         fim_rate: The share of documents that are reordered, as `<prefix> p <suffix> s <middle> m`.
         spm_rate: The share of those that become `<prefix> <suffix> s <middle> p m` instead.
         prefix_token: The sentinel, as text or as an id, like `suffix_token` and `middle_token`.
             Those of the usual tokenizers for code are found without.
+        end_token: Added after a middle that the document's own terminator doesn't end, so that
+            the model learns to stop. Without it such a middle gets a warning.
+        file_token: The token between the files of a repository. Only one file of a document is
+            then reordered, and never the repository's name.
     """
 
     tokenizer: TextTokenizer
@@ -65,6 +96,8 @@ class DataCollatorForFillInTheMiddle(RandomCollator):
     prefix_token: str | int | None = None
     suffix_token: str | int | None = None
     middle_token: str | int | None = None
+    end_token: str | int | None = None
+    file_token: str | int | None = None
     pad_to_multiple_of: int | None = None
     return_tensors: str = "pt"
     seed: int | None = None
@@ -78,41 +111,74 @@ class DataCollatorForFillInTheMiddle(RandomCollator):
         self._infilling()
 
     def _infilling(self) -> Infilling:
+        given = self.fim_rate, self.spm_rate, self.prefix_token, self.suffix_token
+        tokenizer, others = self.tokenizer, (self.middle_token, self.end_token, self.file_token)
+        bos_id, eos_id = getattr(tokenizer, "bos_token_id", None), eos_id_of(tokenizer)
+        key = tokenizer, bos_id, eos_id, given, others
+        return self._cached("infilling", key, lambda: self._read_options(bos_id, eos_id))
+
+    def _read_options(self, bos_id: int | None, eos_id: int | None) -> Infilling:
         for name, rate in (("fim_rate", self.fim_rate), ("spm_rate", self.spm_rate)):
             if not 0 <= rate <= 1:
                 raise ValueError(f"{name} must be from 0 to 1, not {rate}")
-        given = self.prefix_token, self.suffix_token, self.middle_token
-        sentinels = self._cached("sentinels", (self.tokenizer, given), self._sentinels)
-        bos_id, eos_id = getattr(self.tokenizer, "bos_token_id", None), eos_id_of(self.tokenizer)
-        return Infilling(self.fim_rate, self.spm_rate, sentinels, bos_id, eos_id)
+        sentinels = self._sentinels()
+        end_id, file_id = (self._optional_id(one, sentinels) for one in ("end_token", "file_token"))
+        terminators = self._known_ids(_ENDS_OF_MIDDLES + _OTHER_TERMINATORS)
+        terminators += [index for index in (eos_id, file_id) if index is not None]
+        stops = terminators = [index for index in terminators if index not in sentinels]
+        if self._known_ids(_CODE_LLAMA) == sentinels:
+            # Code Llama generates a middle until its own token for that, and past an EOS.
+            stops = self._known_ids([_CODE_LLAMA_END]) or stops
+        if end_id is not None and end_id not in stops:
+            stops, terminators = [end_id], [*terminators, end_id]
+        return Infilling(
+            rate=self.fim_rate,
+            suffix_first_rate=self.spm_rate,
+            sentinels=sentinels,
+            bos_id=bos_id,
+            terminators=sorted(set(terminators)),
+            stops=stops,
+            end_id=end_id,
+            has_files=file_id is not None,
+            headers=self._known_ids(_REPOSITORY_HEADERS),
+        )
 
     def _sentinels(self) -> list[int]:
-        usual = next(
-            (one for one in _SPELLINGS if id_of(self.tokenizer, one[0]) is not None), _SPELLINGS[0]
-        )
+        usual = next((one for one in _SPELLINGS if self._known_ids(one[:1])), _SPELLINGS[0])
         ids = []
-        for name, default in zip(_OPTIONS, usual, strict=True):
+        for name, default in zip(_SENTINEL_OPTIONS, usual, strict=True):
             token = default if getattr(self, name) is None else getattr(self, name)
-            index = (
-                id_of(self.tokenizer, token)
-                if isinstance(token, str)
-                else count(name, token, least=0)
-            )
-            if index is None:
-                raise ValueError(
-                    f"the tokenizer has no {token!r}; name its own in {name}=, or add the three "
-                    "sentinels with add_tokens(..., special_tokens=True)"
-                )
-            ids.append(index)
+            ids.append(self._id(name, token, "the three sentinels"))
         if len(set(ids)) < len(ids):
             raise ValueError(f"the three sentinels must differ, but their ids are {ids}")
         return ids
+
+    def _optional_id(self, name: str, sentinels: list[int]) -> int | None:
+        if (token := getattr(self, name)) is None:
+            return None
+        if (index := self._id(name, token, "it")) in sentinels:
+            raise ValueError(f"{name} must differ from the three sentinels, but is {token!r}")
+        return index
+
+    def _id(self, name: str, token: str | int, missing: str) -> int:
+        index = id_of(self.tokenizer, token) if isinstance(token, str) else bounded(name, token)
+        if index is None:
+            raise ValueError(
+                f"the tokenizer has no {token!r}; name its own in {name}=, or add {missing} "
+                "with add_tokens(..., special_tokens=True)"
+            )
+        return index
+
+    def _known_ids(self, tokens: Iterable[str]) -> list[int]:
+        """The ids of those `tokens` that the tokenizer has."""
+        ids = (id_of(self.tokenizer, token) for token in tokens)
+        return [index for index in ids if index is not None]
 
     def _packed(self) -> Packed | None:
         return checked(self.layout)
 
     def _needs(self) -> Needs:
-        added = 3 if self.fim_rate else 0
+        added = 3 + (self.end_token is not None) if self.fim_rate else 0
         needs = replace(super()._needs(), added_tokens=added, objective="causal")
         return replace(needs, trains_on_prompt="unless labelled")
 
@@ -122,11 +188,15 @@ class DataCollatorForFillInTheMiddle(RandomCollator):
         one_line = layout._replace(width=LONGEST, joining=(None, False, False, 0))
         read = _native.place(rows, one_line, framework, _TASK)
         widen(read.columns, framework)
-        self._refuse_labels(read, layout.pad_id == infilling.eos_id)
+        self._refuse_labels(read, layout.pad_id)
         read, made = trimmed(read, self.tokenizer, layout.pad_id), []
 
         def reorder(draws: Draws) -> None:
-            made.append(_native.infill(read, infilling, layout, draws))
+            placed, row_with_endless_middle = _native.infill(read, infilling, layout, draws)
+            # In here, so that the draws are put back if warnings are errors.
+            if row_with_endless_middle is not None:
+                self._warn_of_endless_middle(row_with_endless_middle, infilling)
+            made.append(placed)
 
         self._with_draws(framework, reorder)
         causal.label_joined(made[0], None if self.layout is None else -100)
@@ -134,7 +204,21 @@ class DataCollatorForFillInTheMiddle(RandomCollator):
             joining.add_boundaries(made[0], self.layout, framework)
         return made[0].columns
 
-    def _refuse_labels(self, read: _native.Placed, pads_with_eos: bool) -> None:
+    def _warn_of_endless_middle(self, row: int, infilling: Infilling) -> None:
+        if "end_token" in vars(self).get("_warned", ()):
+            return
+        ends = [*self._known_ids(_ENDS_OF_MIDDLES), eos_id_of(self.tokenizer)]
+        remedy = "Name the token that should end it in end_token="
+        if (end := next((index for index in ends if index in infilling.stops), None)) is not None:
+            to_text = getattr(self.tokenizer, "convert_ids_to_tokens", int)
+            remedy = f"Pass end_token={to_text(end)!r} to add that token"
+        self._warn_once(
+            "end_token",
+            f"in row {row}, no stop token follows the middle, so the model won't learn to stop "
+            f"filling a gap. {remedy}",
+        )
+
+    def _refuse_labels(self, read: _native.Placed, pad_id: float | None) -> None:
         """Whatever has a value for each token would no longer line up."""
         labels, notes = read.columns.get("labels"), read.notes
         lost = [name for name in (notes.dropped if notes else ()) if name in PROMPT_MASKS]
@@ -145,5 +229,5 @@ class DataCollatorForFillInTheMiddle(RandomCollator):
             raise RowError(problem, column=lost[0])
         if notes is not None:
             self._report_dropped(notes.dropped, "Remove it")
-            if pads_with_eos:
+            if pad_id == eos_id_of(self.tokenizer):
                 self._report_padding(notes, REMOVE_PADDING)

@@ -13,7 +13,8 @@ from fastcollate.collation.objective import ObjectiveCollator, widen
 from fastcollate.collation.packed import Packed, checked
 from fastcollate.collation.pad_options import Task
 from fastcollate.collation.padder import report
-from fastcollate.collation.vision import IMAGE_BLOCKS, Vision, has_image_blocks
+from fastcollate.collation.vision import Vision
+from fastcollate.collation.vision_checks import check_media, check_packable
 from fastcollate.protocols import Columns, Framework, PadValues, Rows, Tokenizer
 
 _TASK = Task("per token", has_objective=True, is_long=True)
@@ -31,7 +32,8 @@ class DataCollatorForVisionLanguage(ObjectiveCollator):
     >>> batch.labels.tolist(), batch.pixel_values.shape
     ([[7, -100, -100, 8], [9, 8, -100, -100]], (8, 1176))
 
-    The labels are the rows' own, or else the ids without padding and image tokens.
+    The labels are the rows' own, or else the ids without padding and the tokens of images,
+    videos and audio.
 
     Args:
         processor: The model's processor, or its tokenizer.
@@ -71,20 +73,28 @@ class DataCollatorForVisionLanguage(ObjectiveCollator):
         return replace(needs, reads=(self.loss_mask,))
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
+        key = id(self.processor), id(self.config)
+        vision = self._cached("vision", key, lambda: Vision.of(self.processor, self.config))
         options = self._pad_options(self.pad_values, self.loss_mask)
-        options = options._replace(ids="input_ids", adds_mask=True, has_media=True)
+        concatenated = [*(options.concatenated or ()), *vision.own_columns]
+        options = options._replace(
+            ids="input_ids", adds_mask=True, has_media=True, concatenated=concatenated
+        )
         placed = _native.place(rows, options, framework, _TASK)
         report(placed, self.tokenizer, options, self)
         columns = placed.columns
         widen(columns, framework)
         has_labels = columns.get("labels") is not None
         causal.label(placed, None, True, self.loss_mask, self)
-        key = id(self.processor), id(self.config)
-        vision = self._cached("vision", key, lambda: Vision.of(self.processor, self.config))
-        vision.check(placed, hides=not has_labels)
+        check_media(vision, placed, self)
+        if not has_labels:
+            for index in vision.unlabelled_ids:
+                _native.count_tokens(placed, index, True)
+        if (tiles := columns.get("aspect_ratio_mask")) is not None:
+            # Mllama's processor leaves the first tile of each blank image unmasked.
+            tiles[..., :1] = 1
         if (layout := self.layout) is not None:
-            if has_image_blocks(placed):
-                raise ValueError(f"{IMAGE_BLOCKS}; leave out layout= and pack=")
             joining.add_boundaries(placed, layout, framework)
             vision.add_positions(placed)
+            check_packable(vision, placed, self)
         return columns

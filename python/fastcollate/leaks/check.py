@@ -44,11 +44,14 @@ def check_packing(
     if trainer is None and (collator is None or not hasattr(model, "named_modules")):
         raise ValueError("check_packing takes a torch model and a collator, or a trainer")
     from fastcollate.leaks import findings, models
+    from fastcollate.sources.previewed import previewing
 
     model = model if trainer is None else trainer.model
     with models.evaluating(model), models.autocast_of(trainer) if trainer else nullcontext():
         if collator is None:
-            samples, collator = [sample.of_trainer(trainer)], cast("Trainer", trainer).data_collator
+            with previewing(trainer):
+                samples = [sample.of_trainer(trainer)]
+            collator = cast("Trainer", trainer).data_collator
         elif rows is None:
             samples = _made_up(model, sample.keeping_order(collator))
         else:

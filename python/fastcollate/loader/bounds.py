@@ -65,7 +65,11 @@ def _is_padded_apart(labels: Column, batch: Mapping[str, Column], needs: Needs) 
     shape = getattr(batch.get(needs.ids), "shape", ())
     if tuple(shape) == tuple(labels.shape) or "int" not in str(labels.dtype):
         return False
-    return bool((_on_host(labels) == -100).any())
+    values = _on_host(labels)
+    if needs.layout is None:
+        # An unknown collator's labels may be targets that all had one length, and got no padding.
+        return bool(((values != 0) & (values != 1)).any())
+    return bool((values == -100).any())
 
 
 def _check_packs(ids: Column, needs: Needs, pack: int, packs: int) -> None:

@@ -98,21 +98,39 @@ def _cuts(count: int, size: int, drop_last: bool) -> Numbers:
     return cuts if drop_last or cuts[-1] == count else np.append(cuts, count)
 
 
-def is_within_budget(batches: RowGroups, widths: Numbers, budget: int) -> bool:
-    return bool((batches.reduced(np.maximum, widths) * np.diff(batches.offsets) <= budget).all())
+def is_within_budget(units: RowGroups, sizes: Numbers, settings: Settings) -> bool:
+    """For batches under `max_tokens`, or single packs."""
+    if settings.pack is not None:
+        return bool((units.reduced(np.add, sizes) <= settings.pack).all())
+    tokens = units.reduced(np.maximum, sizes) * np.diff(units.offsets)
+    return bool((tokens <= settings.max_tokens).all())
 
 
-def is_always_within_budget(planned: Numbers, widths: Numbers, settings: Settings) -> bool:
-    """Whether batches that are planned by the widths `planned` hold `widths` in every epoch."""
-    budget = settings.max_tokens
-    assert budget is not None
+def is_always_within_budget(planned: Numbers, sizes: Numbers, settings: Settings) -> bool:
+    """Whether batches that are planned by the sizes `planned` hold `sizes` in every epoch."""
+    if settings.repack:
+        return is_any_plan_within_budget(planned, sizes, settings)
     if settings.shuffle:
-        # A shuffle may put a row in the place of any other of its class.
-        classes, *_ = _classes(planned, budget, settings.batch_size or len(planned))
-        widest = np.zeros(classes.max() + 1, np.int64)
-        np.maximum.at(widest, classes, widths)
-        widths = widest[classes]
-    return is_within_budget(group(len(planned), planned, settings, 0), widths, budget)
+        # A shuffle may put a row in the place of any other of its class or, in a pack, its length.
+        if settings.max_tokens is None:
+            classes = np.unique(planned, return_inverse=True)[1]
+        else:
+            classes, *_ = _classes(planned, settings.max_tokens, settings.batch_size or len(sizes))
+        largest = np.zeros(classes.max() + 1, np.int64)
+        np.maximum.at(largest, classes, sizes)
+        sizes = largest[classes]
+    return is_within_budget(units(planned, settings, 0, 0), sizes, settings)
+
+
+def is_any_plan_within_budget(planned: Numbers, sizes: Numbers, settings: Settings) -> bool:
+    """Whether a plan by `planned` holds `sizes`, whichever rows it is for and puts together."""
+    if settings.pack is not None:
+        most_rows = settings.pack // int(planned.min())
+        return bool(np.sort(sizes)[-most_rows:].sum() <= settings.pack)
+    assert settings.max_tokens is not None
+    most_rows = settings.max_tokens // int(planned.min())
+    most_rows = min(most_rows, settings.batch_size or most_rows)
+    return most_rows * int(sizes.max()) <= settings.max_tokens
 
 
 def _classes(

@@ -9,9 +9,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from functools import cached_property
-from numbers import Real
-from typing import Literal, NamedTuple
+from numbers import Rational, Real
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -78,10 +79,32 @@ def mix(
                 "datasets.interleave_datasets"
             )
     size = None if size is None else bounded("size", size, 1)
-    mixture = Mixture(tuple(parts), tuple(map(float, weights)), by, size)
+    mixture = Mixture(tuple(parts), _scaled(weights), by, size)
     if by == "rows":
         _ = mixture._quotas  # Tokens are counted later, when the collator has named their column.
     return mixture
+
+
+def _scaled(weights: Sequence[Any]) -> tuple[float, ...]:
+    """The weights as floats of about 1 or less, however large or small they are."""
+    exact = [_fraction(weight) for weight in weights]
+    largest = max(exact)
+    for number, weight in enumerate(exact):
+        if 0 < weight < largest / 2**63:
+            raise ValueError(
+                f"part {number} has less than 2**-63 of the largest weight, so no epoch could have "
+                "a row of it; raise its weight, or make it 0"
+            )
+    # Dividing by a power of two changes no rounding, so the shares are those of the weights.
+    scale = Fraction(2) ** (largest.numerator.bit_length() - largest.denominator.bit_length())
+    return tuple(float(weight / scale) for weight in exact)
+
+
+def _fraction(number: Any) -> Fraction:
+    if isinstance(number, Rational):  # NumPy's integers would overflow inside a `Fraction`.
+        return Fraction(int(number.numerator), int(number.denominator))
+    ratio = (number if isinstance(number, np.floating) else float(number)).as_integer_ratio()
+    return Fraction(*ratio)
 
 
 class Draw(NamedTuple):
@@ -194,7 +217,7 @@ class Mixture:
         if len(unseen := np.flatnonzero((shares > 0) & (quotas == 0))):
             raise ValueError(
                 f"part {unseen[0]} would get none of an epoch's {round(size):,} {self._by}; pass "
-                f"size={math.ceil(1 / shares[unseen].min())} or more"
+                f"size={math.ceil(1 / shares[unseen].min())} or more, or raise its weight"
             )
         return [int(quota) for quota in quotas]
 

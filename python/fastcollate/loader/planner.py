@@ -13,10 +13,11 @@ from fastcollate.loader.grouping import (
     group,
     in_batches,
     is_always_within_budget,
+    is_any_plan_within_budget,
     units,
 )
 from fastcollate.loader.mixture import Mixture
-from fastcollate.loader.settings import Settings, Stint
+from fastcollate.loader.settings import Settings, Stint, taken
 from fastcollate.loader.sharding import balanced, even_out
 from fastcollate.loader.widths import Sizes
 from fastcollate.sources.source import Numbers
@@ -35,12 +36,33 @@ class Planner:
             if mixture is not None:
                 self._sizes = Sizes(sizes.widest, sizes.widest)
             else:
-                self.has_old_plan = not is_always_within_budget(*sizes, settings)
+                self.has_old_plan = not is_always_within_budget(*sizes[:2], settings)
+        # A later release counted added tokens once in a row. Its plan stands likewise.
+        self._undercounted = None if sizes is None else sizes.undercounted
+        self._keeps_undercounted = False
+        if sizes is not None and (old := sizes.undercounted) is not None:
+            if is_any_plan_within_budget(old, sizes.widest, settings):
+                self._sizes, self._undercounted = Sizes(old, old), None
+            elif mixture is None:
+                self._keeps_undercounted = is_always_within_budget(old, sizes.widest, settings)
+
+    @property
+    def has_undercounted_plan(self) -> bool:
+        """Whether the release that counted added tokens once in a row may have planned otherwise."""
+        return self._undercounted is not None
 
     def batches(
-        self, settings: Settings, epoch: int, earlier: Sequence[Stint], is_on_old_plan: bool
+        self,
+        settings: Settings,
+        epoch: int,
+        earlier: Sequence[Stint],
+        is_on_old_plan: bool,
+        undercounted_steps: int,
     ) -> RowGroups:
-        """Step after step, with each step's batches in the order of the ranks."""
+        """Step after step, with each step's batches in the order of the ranks.
+
+        The last three arguments are as in a `Position`.
+        """
         # Rows are planned by their places in a mixture's epoch. Elsewhere these are their numbers.
         rows, restarts, places = None, _NONE, None
         if self._mixture is not None:
@@ -50,6 +72,10 @@ class Planner:
             if self._sizes is not None:
                 is_by_ids = number == 0 and (is_on_old_plan or not self.has_old_plan)
                 sizes = self._sizes.of_ids if is_by_ids else self._sizes.widest
+                is_kept = number == 0 and self._keeps_undercounted
+                was_undercounted = taken(earlier[:number])[0] < undercounted_steps
+                if self._undercounted is not None and (is_kept or was_undercounted):
+                    sizes = self._undercounted
                 sizes = _picked(_picked(sizes, rows), places)
             count = (
                 len(places) if places is not None else self._count if rows is None else len(rows)
@@ -75,7 +101,7 @@ class Planner:
         if self._mixture is None:
             batches = group(count, sizes, settings, epoch, window)
         elif sizes is None or count == 0:  # A mixture has shuffled its parts itself.
-            batches = group(count, None, replace(settings, shuffle=False), epoch)
+            batches = group(count, None, replace(settings, shuffle=False, repack=False), epoch)
         else:
             batches = in_batches(_units_between(restarts, sizes, settings, epoch, window), settings)
         batches = even_out(batches, settings.world_size, settings.drop_last)

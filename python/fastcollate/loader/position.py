@@ -39,6 +39,9 @@ class Position:
     is_on_old_plan: bool = False
     # The steps of this epoch that other ranks took. `start` and `step` count them too.
     earlier: tuple[Stint, ...] = ()
+    # The epoch's first steps that a release planned with a collator's added tokens counted once in
+    # a row, and not in each document. The rest of such an epoch is planned afresh.
+    undercounted_steps: int = 0
     # Whether the pass may still be asked for batches.
     is_open: bool = False
     # The collator's state as of `step`, while the collator itself is a batch further on.
@@ -55,7 +58,8 @@ class Position:
 
     def resumed_at(self, step: int) -> Position:
         """For another pass over the same plan."""
-        return Position(self.epoch, step, step, self.loaded, self.is_on_old_plan, self.earlier)
+        plan = self.is_on_old_plan, self.earlier, self.undercounted_steps
+        return Position(self.epoch, step, step, self.loaded, *plan)
 
     @property
     def is_past_first_batch(self) -> bool:

@@ -70,15 +70,19 @@ class BatchSampler(Sampler):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """As `Loader.load_state_dict`."""
-        position, last = stored.position(state, self._described())
+        # A plan that has changed may need `drop_last`, where the saved one did not.
+        may_have_changed = self._planner.has_undercounted_plan
+        position, last = stored.position(state, self._described(), may_have_changed)
         if not stored.has_data(state, self._identity):
             raise ValueError(
                 "the state is for other data, or for the same rows in another order; if your rows "
                 "are meant to vary, set state['data'] = None"
             )
         if self._planner.has_old_plan:
-            position.is_on_old_plan = not self._has_order(state, position, last)
-        if not self._has_order(state, position, last):
+            position.is_on_old_plan = not stored.has_order(state, self._order(position, last))
+        if may_have_changed and stored.has_order(state, self._undercounted_order(position, last)):
+            last = self._leave_undercounted_plan(position, last)
+        elif not stored.has_order(state, self._order(position, last)):
             raise ValueError(
                 "the state does not match this Loader's batches: it is damaged, or the rows' "
                 "lengths or the collator's padding differ; restore them, or start the epoch again "
@@ -93,11 +97,28 @@ class BatchSampler(Sampler):
         self._load_collator(state["collator"], position.epoch)
         self._reset(position)
 
-    def _has_order(self, state: Mapping[str, Any], position: Position, last: Stint) -> bool:
+    def _order(self, position: Position, ranks: Stint) -> int | None:
+        """The checksum of the position's plan; `None` if the rows could not have made its steps."""
         try:
-            return stored.has_order(state, self._plan(position, last).checksum)
-        except (IndexError, ValueError):  # The rows could not have made such steps.
-            return False
+            return self._plan(position, ranks).checksum
+        except (IndexError, ValueError):
+            return None
+
+    def _undercounted_order(self, position: Position, ranks: Stint) -> int | None:
+        """The same, for the release that counted a collator's added tokens once in a row."""
+        throughout = dataclasses.replace(position, undercounted_steps=position.step + 1)
+        return self._order(throughout, ranks)
+
+    def _leave_undercounted_plan(self, position: Position, last: Stint) -> Stint:
+        """For a position from that release: plans the rest of the epoch afresh, if it must.
+
+        Returns the stint that is left to hand over.
+        """
+        if self._undercounted_order(position, last) == self._order(position, last):
+            return last
+        position.undercounted_steps = position.step
+        position.earlier += (last,) if last.steps else ()
+        return last._replace(steps=0)
 
     def _hand_over(self, position: Position, last: Stint) -> None:
         """Deals the rest of the epoch to this loader's ranks, if others saved the position."""
@@ -111,7 +132,13 @@ class BatchSampler(Sampler):
         """The batches after the position's earlier stints, for this loader's ranks or others."""
         settings = self._settings if ranks is None else ranks.of(self._settings)
         epoch = position.epoch if settings.shuffle or self._mixture is not None else 0
-        key = settings, epoch, position.earlier, position.is_on_old_plan
+        key = (
+            settings,
+            epoch,
+            position.earlier,
+            position.is_on_old_plan,
+            position.undercounted_steps,
+        )
         if self._planned is None or self._planned[0] != key:
             self._planned = None  # Frees the last epoch's plan first.
             self._planned = key, self._planner.batches(*key)
@@ -119,7 +146,8 @@ class BatchSampler(Sampler):
 
     def _steps_of(self, position: Position) -> int:
         is_regular = self._is_regular and not position.earlier
-        key = 0 if is_regular else position.epoch, position.earlier, position.is_on_old_plan
+        plan = position.earlier, position.is_on_old_plan, position.undercounted_steps
+        key = 0 if is_regular else position.epoch, plan
         if key not in self._steps:
             rest = len(self._plan(position)) // self._settings.world_size
             self._steps[key] = taken(position.earlier)[0] + rest

@@ -22,6 +22,7 @@ _ADDED = {"balance": False, "repack": False, "mixture": None}
 def write(
     position: Position, settings: dict[str, Any], data: Identity, order: int, collator: object
 ) -> dict[str, Any]:
+    undercounted = position.undercounted_steps
     return {
         "version": VERSION,
         "epoch": position.epoch,
@@ -31,6 +32,7 @@ def write(
         "data": dict(data),
         "order": seal(order, position.step),
         "collator": collator,
+        **({"undercounted_steps": undercounted} if undercounted else {}),
     }
 
 
@@ -39,10 +41,13 @@ def seal(order: int, step: int) -> int:
     return zlib.crc32(json.dumps([order, step]).encode())
 
 
-def position(state: Any, settings: dict[str, Any]) -> tuple[Position, Stint]:
+def position(
+    state: Any, settings: dict[str, Any], frees_drop_last: bool = False
+) -> tuple[Position, Stint]:
     """Where a state is, and the stint of the ranks that saved it.
 
     It must be complete, and for these settings. Only the ranks may differ, and then `drop_last`.
+    With `frees_drop_last`, that may differ on the same ranks too.
     """
     check_version(state, "a Loader's state_dict()", VERSION)
     if ("stream" in state) != (settings["rows"] is None):
@@ -62,7 +67,7 @@ def position(state: Any, settings: dict[str, Any]) -> tuple[Position, Stint]:
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise damaged(error) from error
     is_sharded = (saved.get("shard"), settings.get("shard")) != (None, None)
-    is_free = saved["world_size"] != settings["world_size"] and not is_sharded
+    is_free = (saved["world_size"] != settings["world_size"] or frees_drop_last) and not is_sharded
     names = [name for name in settings if not (is_free and name in Stint._fields)]
     if changed := differences(names, saved, settings):
         before, now = changed
@@ -84,7 +89,9 @@ def read_position(saved: Mapping[str, Any], ranks: Mapping[str, Any]) -> tuple[P
         raise TypeError("earlier")
     earlier = tuple(stint(one, one["steps"]) for one in saved["earlier"])
     epoch, step = bounded("epoch", saved["epoch"]), bounded("step", saved["step"])
-    return Position(epoch, step, step, earlier=earlier), stint(ranks, step - taken(earlier)[0])
+    undercounted = bounded("undercounted_steps", saved.get("undercounted_steps", 0))
+    found = Position(epoch, step, step, earlier=earlier, undercounted_steps=undercounted)
+    return found, stint(ranks, step - taken(earlier)[0])
 
 
 def hand_over(position: Position, last: Stint, settings: Settings) -> None:
@@ -106,9 +113,10 @@ def check_stream(state: Mapping[str, Any]) -> None:
             return
         bounded("window", stream["window"], 0, bits=32)
         bounded("used", stream["used"], 1)
+        bounded("undercounted", stream.get("undercounted", 0))
         if "source" not in stream:
             raise KeyError("source")
-    except (KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise damaged(error) from error
 
 
@@ -117,8 +125,8 @@ def has_data(state: Mapping[str, Any], data: Identity) -> bool:
     return all(now is None or saved.get(name) in (None, now) for name, now in data.items())
 
 
-def has_order(state: Mapping[str, Any], order: int) -> bool:
-    return bool(state["order"] == seal(order, state["step"]))
+def has_order(state: Mapping[str, Any], order: int | None) -> bool:
+    return order is not None and bool(state["order"] == seal(order, state["step"]))
 
 
 def warn_of_old_plan(extent: str, max_tokens: int | None) -> None:

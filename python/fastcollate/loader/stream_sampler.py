@@ -21,6 +21,7 @@ from fastcollate.loader.stream_sharding import (
     shard,
     steps_of_own_streams,
     steps_of_shared_stream,
+    units_in_batch,
 )
 from fastcollate.loader.widths import Sizer
 from fastcollate.loader.windows import PlannedWindow
@@ -36,6 +37,10 @@ _PLAIN_WINDOW_STEPS = 8
 
 
 class StreamSampler(Sampler):
+    # A trainer resumes by going through the first epoch's batches again. It sets this, as in a
+    # `Position`, so that they are the batches that it had.
+    undercounted_steps = 0
+
     def __init__(
         self,
         data: Iterable[Row],
@@ -81,6 +86,8 @@ class StreamSampler(Sampler):
             data, order, window = last.plan.identity, last.plan.order(last.used), last.plan.window
             source = copy.deepcopy(window.start)
             stream = {"window": window.number, "used": last.used, "source": source}
+            if last.plan.undercounted_units:
+                stream["undercounted"] = last.plan.undercounted_units
         collator = self._saved_collator_state()
         state = stored.write(position, self._described(), data, order, collator)
         return state | {"stream": stream}
@@ -128,6 +135,9 @@ class StreamSampler(Sampler):
         else:
             plans, old_plan_end = self._resumed(state)
             used = state["stream"]["used"]
+        if epoch == 0 and start < self.undercounted_steps:
+            units = units_in_batch(self._sharing) * self._sharing.world_size
+            plans = _undercounted_at_first(plans, used, (self.undercounted_steps - start) * units)
         windows = shard(plans, used, self._sharing, 0 if self._is_sharded else self._rank)
         batches = (steps_of_own_streams if self._is_sharded else steps_of_shared_stream)(windows)
         steps_before, batches_before = taken(earlier)
@@ -200,6 +210,17 @@ class StreamSampler(Sampler):
     def _described(self) -> dict[str, Any]:
         stream = {"window": self._stream.size, "shard": self._rank if self._is_sharded else None}
         return {"rows": None, **dataclasses.asdict(self._settings), "mixture": None, **stream}
+
+
+def _undercounted_at_first(
+    plans: Iterator[PlannedWindow], used: int, units: int
+) -> Iterator[PlannedWindow]:
+    """The windows, with the undercounted plan for so many `units` after the first's `used`."""
+    units += used
+    for plan in plans:
+        planned = plan.after_undercounted(units) if units > 0 else plan
+        units -= len(planned.units)
+        yield planned
 
 
 def _is_plain(settings: Settings) -> bool:

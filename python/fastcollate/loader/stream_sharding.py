@@ -42,11 +42,15 @@ class LeftOver(NamedTuple):
     is_exact: bool
 
 
+def units_in_batch(settings: Settings) -> int:
+    return 1 if settings.max_tokens is not None else settings.batch_size or 1
+
+
 def shard(
     plans: Iterable[PlannedWindow], used: int, settings: Settings, rank: int
 ) -> Iterator[WindowBatches]:
     """Units that don't fill a step wait for the next window's, so only the last step is short."""
-    size = 1 if settings.max_tokens is not None else settings.batch_size or 1
+    size = units_in_batch(settings)
     waiting: list[Numbered] = []
     plan = None
     for plan in plans:

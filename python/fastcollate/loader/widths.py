@@ -13,6 +13,7 @@ from fastcollate.collation.foreign import joining_advice, needs_of, own_pad_valu
 from fastcollate.collation.needs import Answers, Needs
 from fastcollate.collation.parts import depth
 from fastcollate.errors import RowError
+from fastcollate.loader.documents import count_documents
 from fastcollate.loader.settings import Settings
 from fastcollate.protocols import Cell, CollateFn
 from fastcollate.sources.fields import fields_of
@@ -28,6 +29,9 @@ class Sizes(NamedTuple):
     of_ids: Numbers
     # By its widest column. The same array where the rows have no further sequences.
     widest: Numbers
+    # With the collator's added tokens counted once in a row, as an earlier release did, and not in
+    # each of its documents. `None` where that is the same.
+    undercounted: Numbers | None = None
 
 
 @dataclass(frozen=True)
@@ -60,12 +64,11 @@ class Sizer:
         if len(source) == 0:
             return None
         if pack is not None:
-            lengths = source.lengths([ids])[0].longest
-            lengths = lengths + needs.added_tokens if needs.added_tokens else lengths
-            _check_fit(lengths, pack, ids, "tokens", f"pack={pack}")
-            return Sizes(lengths, lengths)
+            return self._of_packed(source, ids, pack)
         if budget is None:
             return None
+        if needs.layout == "packed" and needs.added_tokens:
+            return self._of_packed(source, ids, budget)
         first = fields_of(source.take(np.zeros(1, np.int64))[0], needs.fields) or {}
         if needs.answers is not None:
             return self._of_answers(source, first, needs.answers, budget)
@@ -90,6 +93,22 @@ class Sizer:
             widths.append(width)
         of_ids = reduce(np.maximum, widths[: len(main) or None])
         return Sizes(of_ids, reduce(np.maximum, widths[len(main) :], of_ids))
+
+    def _of_packed(self, source: Source, ids: TokenColumn, most: int) -> Sizes:
+        """For a collator that joins rows, and may add tokens to each of their documents."""
+        lengths, added = source.lengths([ids])[0].longest, self.needs.added_tokens
+        sizes = undercounted = lengths
+        unit, limit = "tokens", f"pack={most}"
+        if added:
+            sizes = lengths + added * count_documents(source, lengths, self.needs)
+            undercounted = lengths + added
+            unit = f"tokens with the {added} that the collator may add to each document"
+        if self.settings.pack is None:
+            sizes, undercounted = self._padded(sizes, ids), self._padded(undercounted, ids)
+            limit = f"max_tokens={most}"
+        _check_fit(sizes, most, ids, unit, limit)
+        is_same = sizes is undercounted or np.array_equal(sizes, undercounted)
+        return Sizes(sizes, sizes, None if is_same else undercounted)
 
     def _of_answers(
         self, source: Source, row: Mapping[str, Cell], answers: Answers, budget: int
@@ -127,7 +146,7 @@ class Sizer:
 
     def _refuse_packs(self, source: Source, first: Mapping[str, Cell]) -> None:
         """A batch of packs has their documents × the longest one, which no row's size bounds."""
-        if not first.keys() & {"seq_lengths", "position_ids"}:
+        if not first.keys() & {"seq_lengths", "position_ids", "attention_mask"}:
             return
         numbers = np.unique(np.linspace(0, len(source) - 1, _SEARCHED_FOR_PACKS, dtype=np.int64))
         for number, row in zip(numbers, source.take(numbers), strict=True):
@@ -155,10 +174,12 @@ def _groups(row: Mapping[str, Cell], ids: str) -> Iterator[TokenColumn]:
 
 
 def _marks_documents(row: Mapping[str, Cell]) -> str | None:
-    """The column that shows the row to be a pack, unless its own mask keeps the documents apart."""
+    """The column that shows the row to be a pack, unless a square mask keeps it on one line."""
     mask = np.asarray(1 if row.get("attention_mask") is None else row["attention_mask"]).squeeze()
-    if mask.ndim > 1 or mask.max(initial=0) > 1:
+    if mask.ndim > 1:
         return None
+    if mask.dtype.kind in "iu" and len(np.unique(mask[mask > 0])) > 1:
+        return "attention_mask"
     if np.size(row.get("seq_lengths", ())) > 1:
         return "seq_lengths"
     positions = np.asarray(row.get("position_ids")).squeeze()

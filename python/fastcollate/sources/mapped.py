@@ -1,4 +1,4 @@
-"""Sends an array that maps a file to another process by the file's name."""
+"""Maps files, and sends an array that maps one to another process by the file's name."""
 
 from __future__ import annotations
 
@@ -10,41 +10,63 @@ from typing import Any
 
 import numpy as np
 
+from fastcollate import _native
 from fastcollate.protocols import Array
 
-_SAMPLED = 1024
+# How many tokens a worker compares: in all, and at least in each shard. Each may cost a disk read.
+_SAMPLED, _SAMPLED_IN_SHARD = 1024, 8
+
+
+def map_file(path: str) -> Array:
+    """The file's bytes, read-only. Unlike `np.memmap`, it does not keep the file open."""
+    if os.path.getsize(path) == 0:
+        return np.empty(0, np.uint8)
+    try:
+        return np.asarray(_native.MappedFile(os.path.realpath(path)))
+    except OSError as error:
+        raise type(error)(f"could not map {path}: {error}") from None
 
 
 class ByName:
     """Pickles as the array that it holds. NumPy's own pickle of a `memmap` has all its content."""
 
-    def __init__(self, array: Array) -> None:
-        self._array = array
+    def __init__(self, array: Array, shards: int = 1) -> None:
+        """`shards` is how many arrays are pickled together."""
+        self._array, self._sampled = array, max(_SAMPLED // shards, _SAMPLED_IN_SHARD)
 
     def __reduce__(self) -> tuple[Callable[..., Array], tuple[Any, ...]]:
-        array = root = self._array
-        while isinstance(root.base, np.ndarray):
-            root = root.base
-        if (
-            not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap))
-            # What was written in mode "c" is not in the file.
-            or root.mode == "c"
-            or not (root.filename and os.path.isfile(root.filename))
-            or not (array.size and array.flags.c_contiguous)
-        ):
+        array, sampled = self._array, self._sampled
+        path, offset = _place_in_file(array)
+        if not (path and os.path.isfile(path) and array.size and array.flags.c_contiguous):
             return np.asarray, (array,)
+        return _reopen, (path, array.dtype, offset, len(array), _sample(array, sampled), sampled)
+
+
+def _place_in_file(array: Array) -> tuple[str | None, int]:
+    """The file that the array maps, if any, and the position of its first byte there."""
+    root = array
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    offset = array.ctypes.data - root.ctypes.data
+    owner: object = root.base
+    if isinstance(owner, _native.MappedFile):
+        return owner.filename, offset
+    # What was written in mode "c" is not in the file.
+    if isinstance(root, np.memmap) and isinstance(owner, mmap.mmap) and root.mode != "c":
         # A slice of a `memmap` keeps the `offset` of the whole.
-        offset = root.offset + array.ctypes.data - root.ctypes.data
-        return _reopen, (os.fspath(root.filename), array.dtype, offset, len(array), _sample(array))
+        return root.filename and os.fspath(root.filename), root.offset + offset
+    return None, 0
 
 
-def _reopen(path: str, dtype: np.dtype[Any], offset: int, count: int, sample: int) -> Array:
-    if os.path.getsize(path) >= offset + count * dtype.itemsize:
-        array = np.memmap(path, dtype, "r", offset, (count,))
-        if _sample(array) == sample:
-            return array
+def _reopen(
+    path: str, dtype: np.dtype[Any], offset: int, count: int, sample: int, sampled: int = _SAMPLED
+) -> Array:
+    size = count * dtype.itemsize
+    data = map_file(path)[offset : offset + size]
+    if len(data) == size and _sample(data.view(dtype), sampled) == sample:
+        return data.view(dtype)
     raise ValueError(f"{path} has changed since it was opened; open it again")
 
 
-def _sample(array: Array) -> int:
-    return zlib.crc32(array[:: max(len(array) // _SAMPLED, 1)].tobytes())
+def _sample(array: Array, sampled: int) -> int:
+    return zlib.crc32(array[:: max(len(array) // sampled, 1)].tobytes())

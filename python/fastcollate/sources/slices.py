@@ -10,11 +10,12 @@ import numpy as np
 
 from fastcollate import _native
 from fastcollate.errors import RowError
-from fastcollate.protocols import Array, Cell, Row
+from fastcollate.protocols import Cell, Row
 from fastcollate.sources.arrow_rows import ArrowRows, InPlace
 from fastcollate.sources.identity import identify
 from fastcollate.sources.indexed import measure_rows
 from fastcollate.sources.mapped import ByName
+from fastcollate.sources.shards import Shards, Tokens, arrays_of, read_only
 from fastcollate.sources.source import Identity, Lengths, Numbers, TokenColumn
 
 # Ctrl-C is heard between two blocks.
@@ -22,22 +23,32 @@ _TOKENS_AT_ONCE = 2**22
 
 
 class Slices:
-    def __init__(self, values: Array, bounds: Numbers | int, eos_id: int | None = None) -> None:
-        """`bounds` is the rows' offsets, or the length of every row."""
-        self.values, self.eos_id = np.asarray(values).view(), eos_id
-        self.values.flags.writeable = False
+    def __init__(
+        self, values: Tokens, bounds: Numbers | int, marker: int | None = None, is_bos: bool = False
+    ) -> None:
+        """`bounds` is the rows' offsets, or the length of every row.
+
+        With a `marker`, each row is a pack of documents that end in that id or, with `is_bos`,
+        begin with it.
+        """
         if not isinstance(bounds, int):
-            bounds = np.asarray(np.require(bounds, None, ["C", "A"]))
-        self.bounds = bounds
-        self._is_plain = (
-            values.dtype.isnative and values.flags.aligned and values.flags.c_contiguous
+            bounds = np.asarray(np.require(bounds, None, ["C", "A"])).view()
+        self.values, self.bounds = read_only(values), bounds
+        self.marker, self.is_bos = marker, is_bos
+        arrays = arrays_of(self.values)
+        is_plain = values.dtype.isnative and all(
+            array.flags.aligned and array.flags.c_contiguous for array in arrays
         )
-        names = ["input_ids"] if eos_id is None else ["input_ids", "seq_lengths"]
+        self._reader = _native.SliceReader(arrays, bounds, marker, is_bos) if is_plain else None
+        names = ["input_ids"] if marker is None else ["input_ids", "seq_lengths"]
         self._columns: list[tuple[str, int | list[Cell]]] = [(n, at) for at, n in enumerate(names)]
+        # 0, 1, 2 and so on for the rows of the last batch, which the next is likely to need too.
+        self._table_rows = np.arange(0, dtype=np.int64)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        values = self.values if isinstance(self.values, Shards) else ByName(self.values)
         bounds = self.bounds if isinstance(self.bounds, int) else ByName(self.bounds)
-        return Slices, (ByName(self.values), bounds, self.eos_id)
+        return Slices, (values, bounds, self.marker, self.is_bos)
 
     def __len__(self) -> int:
         bounds = self.bounds
@@ -59,10 +70,11 @@ class Slices:
         return identify(self, ids, is_stored=True, thin=True)
 
     def in_place(self, numbers: Numbers) -> InPlace | None:
-        if not self._is_plain:
+        if self._reader is None:
             return None
-        table = _native.slices(self.values, self.bounds, numbers, self.eos_id)
-        return table, np.arange(len(numbers), dtype=np.int64), self._columns
+        if len(rows := self._table_rows) != len(numbers):
+            rows = self._table_rows = np.arange(len(numbers), dtype=np.int64)
+        return self._reader.table(numbers), rows, self._columns
 
     def rows(self, numbers: Numbers) -> list[Row]:
         """With copies in int64, since other collators keep a dtype that no embedding takes."""
@@ -72,23 +84,26 @@ class Slices:
                 raise RowError("an id does not fit int64", at, "input_ids")
             row["input_ids"] = row["input_ids"].astype(np.int64)
         # A `Trainer` would take `seq_lengths` out of a dict, and the documents would merge.
-        return rows if self.eos_id is None else list(map(UserDict, rows))
+        return rows if self.marker is None else list(map(UserDict, rows))
 
     def view(self, number: int) -> dict[str, Cell]:
         if isinstance(bounds := self.bounds, int):
             ids = self.values[number * bounds : (number + 1) * bounds]
         else:
             ids = self.values[bounds[number] : bounds[number + 1]]
-        if self.eos_id is None:
+        if isinstance(ids, Shards):
+            ids = read_only(np.asarray(ids))
+        if self.marker is None:
             return {"input_ids": ids}
-        lengths = np.diff(document_offsets(ids, self.eos_id))
+        lengths = np.diff(document_offsets(ids, self.marker, self.is_bos))
         return {"input_ids": ids, "seq_lengths": lengths.tolist()}
 
     def between(self, first: int, last: int) -> Slices:
         bounds = self.bounds
         if isinstance(bounds, int):
-            return Slices(self.values[first * bounds : last * bounds], bounds, self.eos_id)
-        return Slices(self.values, bounds[first : last + 1], self.eos_id)
+            values = self.values[first * bounds : last * bounds]
+            return Slices(values, bounds, self.marker, self.is_bos)
+        return Slices(self.values, bounds[first : last + 1], self.marker, self.is_bos)
 
     def chunked(self, length: int) -> Slices:
         bounds = self.bounds
@@ -98,14 +113,18 @@ class Slices:
         firsts = np.cumsum(pieces) - pieces
         offsets = np.repeat(bounds[:-1] - firsts * length, pieces)
         offsets += np.arange(len(offsets), dtype=np.int64) * length
-        return Slices(self.values, np.append(offsets, bounds[-1]), self.eos_id)
+        return Slices(self.values, np.append(offsets, bounds[-1]), self.marker, self.is_bos)
 
 
-def document_offsets(values: Array, eos_id: int) -> Numbers:
-    found, dtype = [np.zeros(1, np.int64)], values.dtype.newbyteorder("=")
-    for start in range(0, len(values), _TOKENS_AT_ONCE):
-        block = np.require(values[start : start + _TOKENS_AT_ONCE], dtype, ["C", "A"])
-        found.append(_native.document_ends(block, eos_id, start))
-    if len(values) and values[-1] != dtype.type(eos_id):
-        found.append(np.array([len(values)], np.int64))
-    return np.concatenate(found)
+def document_offsets(values: Tokens, marker: int, is_bos: bool) -> Numbers:
+    """`marker` is the last token of each document or, with `is_bos`, the first."""
+    if len(values) == 0:
+        return np.zeros(1, np.int64)
+    found, position, dtype = [np.zeros(1, np.int64)], 0, values.dtype.newbyteorder("=")
+    # Leaving out the first token moves each boundary from after its marker to before it.
+    for array in arrays_of(values[1:] if is_bos else values[:-1]):
+        for start in range(0, len(array), _TOKENS_AT_ONCE):
+            block = np.require(array[start : start + _TOKENS_AT_ONCE], dtype, ["C", "A"])
+            found.append(_native.document_ends(block, marker, position))
+            position += len(block)
+    return np.concatenate([*found, np.array([len(values)], np.int64)])

@@ -1,23 +1,25 @@
-"""The public `TokenRows`: a dataset over one flat array of tokens."""
+"""The public `TokenRows`: a dataset over a flat run of tokens."""
 
 from __future__ import annotations
 
 import operator
 import os
 from collections.abc import Iterable, Sequence
-from typing import SupportsIndex
+from typing import SupportsIndex, cast
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from fastcollate.errors import warn
-from fastcollate.options import bounded, integer
+from fastcollate.options import bounded, flag, integer
 from fastcollate.protocols import Array, Row
-from fastcollate.sources import megatron
+from fastcollate.sources import headers, token_files
 from fastcollate.sources.arrow_rows import ArrowRows, row_numbers
 from fastcollate.sources.indexed import IndexedSource
+from fastcollate.sources.shards import Shards, Tokens, arrays_of, concatenate
 from fastcollate.sources.slices import Slices, document_offsets
 from fastcollate.sources.source import Numbers, Source
+from fastcollate.sources.token_files import Paths
 
 
 class TokenRows(Sequence[Row]):
@@ -27,7 +29,8 @@ class TokenRows(Sequence[Row]):
     processes by its name.
 
     Args:
-        values: A 1-D array or `np.memmap` of any integer dtype.
+        values: A 1-D array or `np.memmap` of any integer dtype, or a list of them, which stands
+            for their concatenation. No token is copied.
         offsets: Where each row begins, and then where the last one ends.
 
     Raises:
@@ -43,30 +46,47 @@ class TokenRows(Sequence[Row]):
 
     def __init__(self, values: ArrayLike, offsets: ArrayLike) -> None:
         tokens = _tokens(values)
-        self._slices = Slices(tokens, _offsets(offsets, len(tokens)))
+        bounds = _offsets(offsets, len(tokens))
+        _warn_of_header(tokens[bounds[0] :])
+        self._slices = Slices(tokens, bounds)
 
     @classmethod
-    def split(cls, values: ArrayLike, eos_id: int) -> TokenRows:
-        """A row for each document, with the `eos_id` that ends it. The last may lack one.
+    def split(
+        cls, values: ArrayLike, eos_id: int | None = None, *, bos_id: int | None = None
+    ) -> TokenRows:
+        """A row for each document, with the `eos_id` that ends it or the `bos_id` that begins it.
+
+        The last document may lack its `eos_id`, and the first its `bos_id`.
 
         >>> [row["input_ids"].tolist() for row in TokenRows.split([7, 8, 0, 9, 0, 5], eos_id=0)]
         [[7, 8, 0], [9, 0], [5]]
+        >>> [row["input_ids"].tolist() for row in TokenRows.split([0, 7, 8, 0, 9], bos_id=0)]
+        [[0, 7, 8], [0, 9]]
         """
         tokens = _tokens(values)
-        offsets = document_offsets(tokens, _eos(eos_id, tokens))
-        if len(offsets) == 2 and tokens[-1] != eos_id:
+        marker, is_bos = _marker(tokens, eos_id, bos_id)
+        if marker is None:
+            raise ValueError(
+                "pass eos_id, the id that ends each document, or bos_id, the id that begins it"
+            )
+        _warn_of_header(tokens)
+        offsets = document_offsets(tokens, marker, is_bos)
+        if len(offsets) == 2 and tokens[0 if is_bos else -1] != marker:
             warn(
-                f"none of the {len(tokens):,} tokens is eos_id={eos_id}, so all are one row; check "
-                f"the id, and that the dtype is really {tokens.dtype}"
+                f"none of the {len(tokens):,} tokens is {'bos_id' if is_bos else 'eos_id'}="
+                f"{marker}, so all are one row; check the id, and that the dtype is really "
+                f"{tokens.dtype}"
             )
         return cls._of(Slices(tokens, offsets))
 
     @classmethod
-    def windows(cls, values: ArrayLike, length: int, *, eos_id: int | None = None) -> TokenRows:
+    def windows(
+        cls, values: ArrayLike, length: int, *, eos_id: int | None = None, bos_id: int | None = None
+    ) -> TokenRows:
         """Rows of `length` tokens each, across documents. A shorter rest at the end is left out.
 
-        With `eos_id` each row is a pack: `seq_lengths` has the lengths of its documents, so that a
-        collator with `layout=Packed()` keeps them apart.
+        With `eos_id` or `bos_id` each row is a pack: `seq_lengths` has the lengths of its
+        documents, so that a collator with `layout=Packed()` keeps them apart.
 
         >>> rows = TokenRows.windows([7, 8, 0, 9, 9, 0, 5, 5, 5], 4, eos_id=0)
         >>> len(rows), rows[0]
@@ -75,17 +95,51 @@ class TokenRows(Sequence[Row]):
         tokens, length = _tokens(values), bounded("length", length, 1, bits=31)
         if length > len(tokens):
             raise ValueError(f"length is {length}, but there are only {len(tokens)} tokens")
-        return cls._of(Slices(tokens, length, None if eos_id is None else _eos(eos_id, tokens)))
+        marker, is_bos = _marker(tokens, eos_id, bos_id)
+        _warn_of_header(tokens)
+        return cls._of(Slices(tokens, length, marker, is_bos))
 
     @classmethod
-    def from_megatron(cls, prefix: str | os.PathLike[str]) -> TokenRows:
-        """The sequences in `prefix.bin` and `prefix.idx`, as Megatron and datatrove write them.
+    def from_files(
+        cls, paths: Paths, dtype: DTypeLike | None = None, *, documents: bool = False
+    ) -> TokenRows:
+        """The rows of one or more token files, which are mapped and not loaded.
+
+        It reads the formats of Megatron, fairseq, datatrove, llm.c and NumPy, and flat files. A
+        file that does not say where its rows are is one row: pass the result's `values` to `split`
+        or `windows`.
+
+        Args:
+            paths: A path or a glob pattern, or a list of them. A pattern's files are sorted.
+            dtype: That of files with no header and no index.
+            documents: Joins the sequences of each document in a Megatron file into one row.
 
         Raises:
-            ValueError: A file is cut short or damaged, or has an unknown version or dtype.
+            ValueError: A file is cut short, damaged or not supported, or the dtypes differ.
+
+        Example:
+            >>> import pathlib, tempfile
+            >>> folder = pathlib.Path(tempfile.mkdtemp())
+            >>> np.array([7, 8, 0, 9], np.uint16).tofile(folder / "train_0.bin")
+            >>> np.array([9, 0], np.uint16).tofile(folder / "train_1.bin")
+            >>> tokens = TokenRows.from_files(folder / "train_*.bin", np.uint16).values
+            >>> [row["input_ids"].tolist() for row in TokenRows.split(tokens, eos_id=0)]
+            [[7, 8, 0], [9, 9, 0]]
         """
-        values, offsets = megatron.read(os.fsdecode(prefix))
-        return cls._of(Slices(_tokens(values), offsets))
+        return cls._of(Slices(*token_files.read(paths, dtype, flag("documents", documents))))
+
+    @classmethod
+    def from_megatron(cls, prefix: Paths, *, documents: bool = False) -> TokenRows:
+        """The sequences in `prefix.bin` and `prefix.idx`, from Megatron, datatrove or fairseq.
+
+        Args:
+            prefix: The files' path without its ending, or a list of such paths.
+            documents: Joins the sequences of each document into one row.
+
+        Raises:
+            ValueError: A file is cut short, damaged or not supported, or the dtypes differ.
+        """
+        return cls._of(Slices(*token_files.read_megatron(prefix, flag("documents", documents))))
 
     def chunked(self, length: int) -> TokenRows:
         """The same tokens, with each row of more than `length` cut into several.
@@ -97,8 +151,12 @@ class TokenRows(Sequence[Row]):
         return self._of(self._slices.chunked(bounded("length", length, 1, bits=31)))
 
     @property
-    def values(self) -> Array:
-        """The array that the rows are slices of, read-only."""
+    def values(self) -> Tokens:
+        """The array that the rows are slices of, read-only.
+
+        For several shards it is a stand-in for their concatenation, which can be indexed, sliced
+        and passed to `split` or `windows` without a copy.
+        """
         return self._slices.values
 
     def __len__(self) -> int:
@@ -138,9 +196,11 @@ class TokenRows(Sequence[Row]):
 def _integers(name: str, given: ArrayLike) -> Array:
     if isinstance(given, str | os.PathLike):
         raise ValueError(
-            f"{name} is a path; open it with np.memmap(path, dtype, 'r'), or a .npy file with "
-            "np.load(path, mmap_mode='r')"
+            f"{name} is a path; open it with TokenRows.from_files(paths, dtype), and use the "
+            "result or its .values, or map it with np.memmap(path, dtype, 'r')"
         )
+    if isinstance(given, TokenRows):
+        raise ValueError(f"{name} is a TokenRows; pass its .values")
     if np.ma.is_masked(given):
         raise ValueError(f"{name} has masked numbers; fill them in")
     array = np.asarray(given)
@@ -151,9 +211,29 @@ def _integers(name: str, given: ArrayLike) -> Array:
     return array
 
 
-def _tokens(values: ArrayLike) -> Array:
-    tokens = _integers("values", values)
-    return tokens if tokens.size else np.empty(0, np.int64)
+def _tokens(values: ArrayLike) -> Tokens:
+    if isinstance(values, Shards):
+        return values
+    first = values[0] if isinstance(values, list | tuple) and values else None
+    if not (isinstance(first, str | os.PathLike | TokenRows) or getattr(first, "ndim", 0)):
+        tokens = _integers("values", values)
+        return tokens if tokens.size else np.empty(0, np.int64)
+    arrays, names = [], []
+    for at, shard in enumerate(cast(Sequence[ArrayLike], values)):
+        name = f"values[{at}]"
+        own = shard.arrays if isinstance(shard, Shards) else [_integers(name, shard)]
+        arrays += own
+        names += [name] * len(own)
+    return _tokens(concatenate(arrays, names))
+
+
+def _warn_of_header(tokens: Tokens) -> None:
+    """Skipping the header would change the rows, and a saved state would no longer resume."""
+    if kind := next(filter(None, map(headers.header_kind, arrays_of(tokens))), None):
+        warn(
+            f"the values include the header of a file from {kind}, which will be trained on as "
+            "tokens; pass TokenRows.from_files(paths).values, which leaves it out"
+        )
 
 
 def _offsets(given: ArrayLike, tokens: int) -> Numbers:
@@ -171,11 +251,30 @@ def _offsets(given: ArrayLike, tokens: int) -> Numbers:
             f"the offsets run from {offsets[0]} to {offsets[-1]}, but there are {tokens} tokens; "
             "the values are cut short or have another dtype, or the offsets count bytes"
         )
+    if offsets.dtype.str[1:] == "u8" and offsets[0] > 0:
+        warn(
+            f"the offsets start at {offsets[0]}, so the tokens before that are in no row. If they "
+            "are datatrove's .ds.index, which has no leading 0, use TokenRows.from_files with the "
+            ".ds file. If you mean to skip those tokens, pass offsets.astype(np.int64)"
+        )
     return offsets.astype(np.int64, copy=False)
 
 
-def _eos(eos_id: int, tokens: Array) -> int:
-    eos_id, limits = integer("eos_id", eos_id), np.iinfo(tokens.dtype)
-    if not limits.min <= eos_id <= limits.max:
-        raise ValueError(f"eos_id is {eos_id}, which the values' dtype {tokens.dtype} can't hold")
-    return eos_id
+def _marker(tokens: Tokens, eos_id: int | None, bos_id: int | None) -> tuple[int | None, bool]:
+    """The id that separates documents, if one is given, and whether it begins them."""
+    if eos_id is None and bos_id is None:
+        return None, False
+    if eos_id is not None and bos_id is not None:
+        raise ValueError("pass eos_id or bos_id, not both; either one finds the documents")
+    is_bos = bos_id is not None
+    name, given = ("bos_id", bos_id) if is_bos else ("eos_id", eos_id)
+    marker, limits = integer(name, given), np.iinfo(tokens.dtype)
+    if not limits.min <= marker <= limits.max:
+        raise ValueError(f"{name} is {marker}, which the values' dtype {tokens.dtype} can't hold")
+    if not is_bos and len(tokens) and tokens[0] == marker and tokens[-1] != marker:
+        warn(
+            f"eos_id={marker} is the first token and not the last, so it seems to begin each "
+            f"document, as in llm.c's shards. Pass bos_id={marker} to keep it with the document "
+            "that follows, or values[1:] to let it end the one before"
+        )
+    return marker, is_bos

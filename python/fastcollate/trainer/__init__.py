@@ -82,24 +82,28 @@ def profile(trainer: Trainer) -> Profile:
         `call` and `ways`, each of which has a `speedup`, a `gradient_difference` and a `problem`.
     """
     check_trainer(trainer, "profile")
+    from fastcollate.sources.previewed import previewing
     from fastcollate.trainer.profiling import measure
 
-    return measure(trainer)
+    with previewing(trainer):
+        return measure(trainer)
 
 
 def _attach(trainer: Trainer, budget: Budget | None, compact: CompactOptions | None) -> None:
     check_trainer(trainer, "attach")
+    from fastcollate.sources.previewed import previewing
     from fastcollate.trainer.attached import check_not_patched, install
     from fastcollate.trainer.fitting import fit
 
     collates = compact is None or budget is not None or has_replacement(trainer.data_collator)
     check_not_patched(trainer, collates=collates, compacts=compact is not None)
     remedy = None
-    if collates:
-        check_collates(trainer)
-        collator = replacement(trainer.data_collator)
-        remedy = fit(trainer, budget.collator(collator) if budget else collator, budget)
-        warn_of_unread(trainer, collator)
-        guard_labels(trainer, collator)
-        trainer.data_collator = collator
-    install(trainer, budget, remedy, compact)
+    with previewing(trainer):
+        if collates:
+            check_collates(trainer)
+            collator = replacement(trainer.data_collator)
+            guard_labels(trainer, collator)
+            remedy = fit(trainer, budget.collator(collator) if budget else collator, budget)
+            warn_of_unread(trainer, collator)
+            trainer.data_collator = collator
+        install(trainer, budget, remedy, compact)

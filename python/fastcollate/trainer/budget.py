@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from torch.utils.data import Dataset
     from transformers import Trainer, TrainingArguments
 
-    from fastcollate.trainer.streams import Previewed
+    from fastcollate.sources.previewed import Previewed
 
 # Of so many batches, the one with the most rows is tried on the model.
 _BATCHES_READ = 1024
@@ -65,7 +65,7 @@ class Budget:
         if obstacle := _obstacle(trainer, collator, self.pack is not None):
             name = "max_tokens" if self.pack is None else "pack"
             raise ValueError(f"{name} can't be used with {obstacle}, or leave {name} out")
-        from fastcollate.trainer.streams import Previewed
+        from fastcollate.sources.previewed import Previewed
 
         args, data = trainer.args, trainer.train_dataset
         ranks = {

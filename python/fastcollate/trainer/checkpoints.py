@@ -81,6 +81,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         if isinstance(current.planned, PlannedStream) and current.batching is not None:
             batches = state.global_step * accumulated
             self._position.earlier = current.planned.resume(entry, current.batching, batches)
+            self._position.undercounted_steps = entry.undercounted_steps(batches)
         else:
             entry.check_same(current.batching)
 

@@ -34,6 +34,8 @@ class Entry(NamedTuple):
     collator: Any
     # Version 1 has none, and nor has a run without a budget.
     place: Place | None
+    # Whether a release wrote it that counted a collator's added tokens once in a row.
+    is_undercounted: bool = False
 
     @classmethod
     def of(cls, state: TrainerState) -> Entry:
@@ -48,7 +50,7 @@ class Entry(NamedTuple):
                 position, _ = read_position(start if saved["version"] == 1 else saved, batching)
                 if saved["version"] > 1:
                     place = Place(position, bounded("updates", saved["updates"]))
-            return cls(batching, saved["collator"], place)
+            return cls(batching, saved["collator"], place, "undercounted_steps" not in saved)
         except (KeyError, TypeError, ValueError) as error:
             problem = f"the checkpoint's {_KEY!r} state is damaged ({error!r})"
             raise ValueError(f"{problem}; use an earlier checkpoint") from error
@@ -66,12 +68,19 @@ class Entry(NamedTuple):
             position, updates = self.place
             saved |= {"epoch": position.epoch, "step": position.step, "updates": updates}
             saved["earlier"] = [stint._asdict() for stint in position.earlier]
+            saved["undercounted_steps"] = position.undercounted_steps
         state.stateful_callbacks[_KEY] = saved
 
     def ranks(self, steps: int = 0) -> Stint:
         """Those that saved it."""
         assert self.batching is not None
         return Stint(self.batching["world_size"], self.batching["drop_last"], steps)
+
+    def undercounted_steps(self, steps: int) -> int:
+        """As in a `Position`, for a stream of which `steps` were taken."""
+        if self.is_undercounted or self.place is None:
+            return steps
+        return self.place.position.undercounted_steps
 
     def check_same(self, now: Mapping[str, Any] | None) -> None:
         if self.batching == now:

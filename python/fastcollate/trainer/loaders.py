@@ -18,13 +18,14 @@ from fastcollate.leaks.remedies import Remedy
 from fastcollate.protocols import CollateFn, Columns
 from fastcollate.sources.arrow import is_dataset
 from fastcollate.sources.kinds import is_stream
+from fastcollate.sources.previewed import Previewed
 from fastcollate.trainer import layouts
 from fastcollate.trainer.budget import Budget, ranks_share_batches, seed_of
 from fastcollate.trainer.checkpoints import TrainingLoader
 from fastcollate.trainer.collating import Collating, Training
 from fastcollate.trainer.columns import keeping
 from fastcollate.trainer.resuming import PlannedBatches
-from fastcollate.trainer.streams import PlannedStream, Previewed
+from fastcollate.trainer.streams import PlannedStream
 
 
 @contextmanager

@@ -46,17 +46,23 @@ class PlannedBatches:
             entry.check_same(now)
         assert saved is not None
         free = ["gradient_accumulation_steps"]
-        free += ["world_size", "drop_last"] * (saved["world_size"] != now["world_size"])
+        # A plan that has changed may need `drop_last`, where the saved one did not.
+        may_have_changed = entry.is_undercounted and sampler._planner.has_undercounted_plan
+        if saved["world_size"] != now["world_size"] or may_have_changed:
+            free += ["world_size", "drop_last"]
         expected = {**now, **{name: saved[name] for name in free}}
         entry.check_same(expected | {"order": saved.get("order")})
-        first = sampler._plan(Position(0), entry.ranks())
+        first = sampler._plan(Position(0, undercounted_steps=int(may_have_changed)), entry.ranks())
         entry.check_same(expected | {"order": seal(first.checksum, 0)})
         if (place := entry.place) is None:
             accumulated, steps = saved[free[0]], len(first) // saved["world_size"]
             epoch, updates = divmod(global_step, -(-steps // accumulated))
             place = Place(Position(epoch).resumed_at(updates * accumulated), updates)
         position = place.position
-        sampler._hand_over(position, entry.ranks(position.step - taken(position.earlier)[0]))
+        last = entry.ranks(position.step - taken(position.earlier)[0])
+        if may_have_changed:
+            last = sampler._leave_undercounted_plan(position, last)
+        sampler._hand_over(position, last)
         if position.step >= sampler._steps_of(position):
             place = Place(Position(position.epoch + 1), 0)
         sampler._reset(place.position.resumed_at(place.position.step))

@@ -2,49 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import chain, islice, pairwise
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice, pairwise
 from typing import Any
 
 from torch.utils.data import IterableDataset
-from transformers import Trainer
 
 from fastcollate.loader.loader import Loader
 from fastcollate.loader.settings import Stint, taken
+from fastcollate.loader.stream_sampler import StreamSampler
 from fastcollate.protocols import CollateFn, Row
-from fastcollate.sources.fields import snapshot
 from fastcollate.trainer.entry import Entry
-
-# So many rows stand for a stream, to try the model on and to find a batch's mean size.
-_FIRST_ROWS = 512
-
-
-class Previewed:
-    """A stream with its first rows at hand. Its next pass goes on from those, so none is lost."""
-
-    def __init__(self, data: Iterable[Row]) -> None:
-        self.data = data
-        self._rest: Iterator[Row] | None = iter(data)
-        self.first = [snapshot(row) for row in islice(self._rest, _FIRST_ROWS)]
-        # What `split_dataset_by_node` leaves, by which a `Loader` knows a rank's own stream.
-        self._distributed = getattr(data, "_distributed", None)
-        self._epoch = getattr(data, "epoch", 0)
-
-    @classmethod
-    def of(cls, trainer: Trainer) -> Previewed:
-        known: Previewed | None = getattr(trainer, "_previewed", None)
-        if known is None or known.data is not trainer.train_dataset:
-            known = trainer._previewed = cls(trainer.train_dataset)
-        return known
-
-    def set_epoch(self, epoch: int) -> None:
-        if hasattr(self.data, "set_epoch"):
-            self.data.set_epoch(epoch)
-            self._rest = self._rest if epoch == self._epoch else None
-
-    def __iter__(self) -> Iterator[Row]:
-        rest, self._rest = self._rest, None
-        return iter(self.data) if rest is None else chain(self.first, rest)
 
 
 class Planning:
@@ -64,6 +32,7 @@ class PlannedStream(IterableDataset):  # type: ignore[misc]
         """`plan_for` makes this rank's loader or, given a stint, that of its first rank."""
         self._plan_for, self.plan = plan_for, plan_for(None)
         self._earlier: tuple[Stint, ...] = ()
+        self._undercounted_steps = 0
 
     def resume(self, entry: Entry, now: Mapping[str, Any], batches: int) -> tuple[Stint, ...]:
         """Gives the stints of other ranks among the `batches` that the trainer will skip."""
@@ -71,6 +40,7 @@ class PlannedStream(IterableDataset):  # type: ignore[misc]
         is_free = saved["world_size"] != now["world_size"] and not now["sharded"]
         entry.check_same({**now, **{name: saved[name] for name in Stint._fields[: 2 * is_free]}})
         self._earlier = entry.place.position.earlier if entry.place else ()
+        self._undercounted_steps = entry.undercounted_steps(batches)
         if is_free:
             self._earlier += (entry.ranks(batches - taken(self._earlier)[0]),)
         return self._earlier
@@ -81,6 +51,9 @@ class PlannedStream(IterableDataset):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[Any]:
         loaders = [*map(self._plan_for, self._earlier), self.plan]
+        for loader in loaders:
+            assert isinstance(loader._sampler, StreamSampler)
+            loader._sampler.undercounted_steps = self._undercounted_steps
         for stint, (loader, following) in zip(self._earlier, pairwise(loaders), strict=True):
             yield from islice(loader, stint.steps)
             following.load_state_dict(loader.state_dict())

@@ -41,7 +41,8 @@ mod _native {
         counter::fetch_add,
         input::{
             arrow::ArrowNumbers,
-            flat::{document_ends, slices},
+            flat::{SliceReader, document_ends},
+            mapped_file::MappedFile,
         },
         objectives::{
             causal::{causal_labels, hide_first_labels, hide_labels},

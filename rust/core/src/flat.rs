@@ -1,4 +1,6 @@
-//! Finds the documents in a flat run of tokens.
+//! Finds the documents in a flat run of tokens, and the shards that hold a part of that run.
+
+use std::ops::Range;
 
 use crate::Result;
 use crate::error::{try_push, try_reserve};
@@ -49,19 +51,38 @@ fn hits<T: Copy + PartialEq>(block: &[T; BLOCK], eos: T) -> u64 {
 }
 
 /// Appends the lengths of the documents in a window. Its first and last may be parts of one.
+///
+/// `marker` is the last token of each document or, with `is_bos`, the first.
 pub fn document_lengths<T: Copy + PartialEq>(
     window: &[T],
-    eos: T,
+    marker: T,
+    is_bos: bool,
     lengths: &mut Vec<i64>,
 ) -> Result<()> {
-    let Some((_, before_last)) = window.split_last() else { return Ok(()) };
+    // Leaving out the first token moves each boundary from after its marker to before it.
+    let split = if is_bos { window.split_first() } else { window.split_last() };
+    let Some((_, searched)) = split else { return Ok(()) };
     let first = lengths.len();
-    document_ends(before_last, eos, 0, lengths)?;
+    document_ends(searched, marker, 0, lengths)?;
     try_push(lengths, i64::try_from(window.len()).expect("a slice has under 2^63 items"))?;
     for at in (first + 1..lengths.len()).rev() {
         lengths[at] -= lengths[at - 1];
     }
     Ok(())
+}
+
+/// The shards that hold `tokens`, each with its own range of them.
+///
+/// `starts` has the position of each shard's first token, and then the number of all tokens.
+pub fn shard_ranges(
+    starts: &[usize],
+    tokens: Range<usize>,
+) -> impl Iterator<Item = (usize, Range<usize>)> {
+    let first = starts.partition_point(|&start| start <= tokens.start).saturating_sub(1);
+    let shards = (first..).zip(starts[first..].windows(2));
+    shards.take_while(move |(_, ends)| ends[0] < tokens.end).map(move |(shard, ends)| {
+        (shard, tokens.start.saturating_sub(ends[0])..tokens.end.min(ends[1]) - ends[0])
+    })
 }
 
 #[cfg(test)]
@@ -88,8 +109,29 @@ mod tests {
     fn a_window_ends_its_last_document_with_or_without_an_eos() {
         let mut lengths = Vec::new();
         for window in [&[7, 0, 0, 7, 7][..], &[7, 7, 0], &[0], &[]] {
-            document_lengths(window, 0_u16, &mut lengths).unwrap();
+            document_lengths(window, 0_u16, false, &mut lengths).unwrap();
         }
         assert_eq!(lengths, [2, 1, 2, 3, 1]);
+    }
+
+    #[test]
+    fn a_window_begins_its_first_document_with_or_without_a_bos() {
+        let mut lengths = Vec::new();
+        for window in [&[7, 0, 0, 7, 7][..], &[0, 7, 7, 0], &[0], &[]] {
+            document_lengths(window, 0_u16, true, &mut lengths).unwrap();
+        }
+        assert_eq!(lengths, [1, 1, 3, 3, 1, 1]);
+    }
+
+    #[test]
+    fn the_ranges_of_the_shards_make_up_any_range_of_tokens() {
+        let starts = [0, 0, 3, 4, 4, 9];
+        for tokens in (0..=9).flat_map(|end| (0..=end).map(move |start| start..end)) {
+            let found = shard_ranges(&starts, tokens.clone()).flat_map(|(shard, range)| {
+                assert!(starts[shard] + range.end <= starts[shard + 1]);
+                range.map(move |at| starts[shard] + at)
+            });
+            assert!(found.eq(tokens));
+        }
     }
 }

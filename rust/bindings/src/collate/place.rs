@@ -102,7 +102,8 @@ impl<'py> Job<'_, 'py> {
         let mut mask = take(&mut entries, ATTENTION);
         let square =
             mask.take_if(|(_, mask)| !joins && tokens.is_flat && attention::is_square(mask));
-        let mut mask = mask.map(|(at, mask)| Result::Ok((at, tokens.aligned(mask)?))).transpose()?;
+        let mut mask =
+            mask.map(|(at, mask)| Result::Ok((at, tokens.aligned(mask)?))).transpose()?;
         let mut marking = |name| self.reads_packs().then(|| take(&mut entries, name)).flatten();
         let (mut lengths, mut positions) = (marking(SEQ_LENGTHS), marking(POSITIONS));
         if let Some((_, lengths)) = &mut lengths {

@@ -86,6 +86,16 @@ impl Placed {
         self.placement.as_ref()?.documents().map(|document| document.place.len()).max()
     }
 
+    /// The row that each document comes from. An empty row counts as one document.
+    #[getter]
+    fn document_rows(&self) -> crate::error::Result<Vec<usize>> {
+        let mut rows = Vec::new();
+        for document in self.placement.iter().flat_map(|placement| placement.documents()) {
+            fastcollate_core::error::try_push(&mut rows, document.row)?;
+        }
+        Ok(rows)
+    }
+
     #[getter]
     fn has_padding(&self) -> bool {
         self.placement.as_ref().is_some_and(|placement| placement.short_line().is_some())

@@ -15,6 +15,7 @@ pub mod flat;
 mod imported;
 mod in_place;
 mod libtorch;
+pub mod mapped_file;
 mod memory;
 mod missing;
 pub mod prefetch;

@@ -6,7 +6,7 @@ use fastcollate_core::Error;
 use fastcollate_core::columns::{ATTENTION, IDS};
 use fastcollate_core::element::Element;
 use fastcollate_core::error::try_collect;
-use fastcollate_core::mask::infilling::{Infilling, Order};
+use fastcollate_core::mask::infilling::{Infilling, Order, row_with_endless_middle};
 use fastcollate_core::placement::{Lines, Piece, Placement};
 use fastcollate_core::rng::Chance;
 use pyo3::prelude::*;
@@ -21,9 +21,20 @@ use crate::output::Output;
 
 /// `fastcollate.collators.infilling.Infilling`.
 #[derive(FromPyObject)]
-pub struct Options(f64, f64, [i64; 3], Option<i64>, Option<i64>);
+pub struct Options(
+    f64,
+    f64,
+    [i64; 3],
+    Option<i64>,
+    Vec<i64>,
+    Vec<i64>,
+    Option<i64>,
+    bool,
+    Vec<i64>,
+);
 
-/// The reordered documents as a new batch, which is placed as `layout` says.
+/// The reordered documents as a new batch, which is placed as `layout` says, and the first row in
+/// which nothing ends a middle.
 #[pyfunction]
 #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts arguments by value")]
 pub fn infill(
@@ -31,23 +42,42 @@ pub fn infill(
     options: Options,
     layout: PadOptions<'_>,
     draws: DrawOptions,
-) -> Result<Placed> {
+) -> Result<(Placed, Option<usize>)> {
     with_view!(layout.ids.py(), placed, view => run(&view, &options, &layout, placed.has_packs, draws))
 }
 
 fn run<T: Id>(
     view: &View<'_, T>,
-    &Options(rate, suffix_first_rate, [prefix, suffix, middle], bos, eos): &Options,
+    options: &Options,
     layout: &PadOptions<'_>,
     has_packs: bool,
     draws: DrawOptions,
-) -> Result<Placed> {
+) -> Result<(Placed, Option<usize>)> {
+    let Options(
+        rate,
+        suffix_first_rate,
+        sentinels,
+        bos,
+        terminators,
+        stops,
+        end,
+        has_files,
+        headers,
+    ) = options;
+    let tokens = |ids: &[i64]| -> fastcollate_core::Result<Vec<T>> {
+        ids.iter().map(|&id| T::from_id(id)).collect()
+    };
+    let [prefix, suffix, middle] = sentinels.map(T::from_id);
     let infilling = Infilling {
-        rate: Chance::new(rate),
-        suffix_first_rate: Chance::new(suffix_first_rate),
-        sentinels: [T::from_id(prefix)?, T::from_id(suffix)?, T::from_id(middle)?],
+        rate: Chance::new(*rate),
+        suffix_first_rate: Chance::new(*suffix_first_rate),
+        sentinels: [prefix?, suffix?, middle?],
         bos: bos.map(T::from_id).transpose()?,
-        eos: eos.map(T::from_id).transpose()?,
+        terminators: &tokens(terminators)?,
+        stops: &tokens(stops)?,
+        end: end.map(T::from_id).transpose()?,
+        has_files: *has_files,
+        headers: &tokens(headers)?,
     };
     let (sharing, width, side) = match layout.joining {
         Some(joining) => joined(joining, layout, has_packs),
@@ -72,6 +102,6 @@ fn run<T: Id>(
         if let Some(mask) = mask {
             placed.columns.bind(py).set_item(intern!(py, ATTENTION), mask?.finish(py)?)?;
         }
-        Ok(placed)
+        Ok((placed, row_with_endless_middle(&plan, has_packs)))
     })
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use fastcollate_core::mask::causal::{labels_by_id, labels_by_position};
+use fastcollate_core::mask::infilling::{Infilling, Order, row_with_endless_middle};
 use fastcollate_core::mask::markers::{Marker, Spelling};
 use fastcollate_core::mask::permutation::Permutation;
 use fastcollate_core::mask::replies::Replies;
@@ -37,7 +38,8 @@ struct Batch {
 }
 
 pub fn check(choices: &mut Choices) {
-    let objective = choices.pick(&[causal, masking, masking, spans, permutation, replies]);
+    let objective =
+        choices.pick(&[causal, masking, masking, spans, permutation, replies, infilling]);
     let (rows, longest) = (choices.up_to(3), choices.up_to(140));
     let lengths = choices.many(rows, |choices| longest - choices.up_to(longest) * choices.up_to(1));
     let pieces = lengths.iter().enumerate().map(|(row, &n)| Piece::new(row, 0..n)).collect();
@@ -234,6 +236,57 @@ fn spans(batch: &Batch, choices: &mut Choices) {
         }
         assert_eq!((&restored, dropped.next()), (&given, None));
     }
+}
+
+/// Moving the middle back, and taking out the added tokens, gives the document.
+fn infilling(batch: &Batch, choices: &mut Choices) {
+    const ADDED: [i64; 4] = [2000, 2001, 2002, 2003];
+    let (terminators, stops, header) = (&[EOS, 3], &[EOS], 5);
+    let infilling = Infilling {
+        rate: Chance::new(choices.pick(&CHANCES)),
+        suffix_first_rate: Chance::new(choices.pick(&CHANCES)),
+        sentinels: [ADDED[0], ADDED[1], ADDED[2]],
+        bos: choices.pick(&[None, Some(1), Some(EOS)]),
+        terminators,
+        stops,
+        end: choices.pick(&[None, Some(ADDED[3])]),
+        has_files: choices.pick(&[false, true]),
+        headers: &[header],
+    };
+    let plan = infilling.plan(&batch.documents(), &batch.ids, batch.draws).unwrap();
+    let lengths = plan.iter().map(Order::length);
+    let places = Placement::padded("ids", lengths, &Width::LONGEST, Side::Left).unwrap();
+    let mut ids = vec![STALE; places.dims().iter().product()];
+    infilling.apply(&batch.ids, &plan, &places, MASK, &mut ids);
+    assert!(!ids.contains(&STALE));
+
+    let mut endless = None;
+    for row in batch.rows() {
+        let (given, made) = (&batch.ids[batch.tokens(row)], &ids[places.pieces()[row].place()]);
+        let find = |token: i64| made.iter().position(|&id| id == token);
+        let [Some(prefix), Some(suffix), Some(middle), end] = ADDED.map(find) else {
+            assert_eq!(made, given);
+            continue;
+        };
+        let is_terminator = |id: &i64| terminators.contains(id);
+        let rest = &made[middle + 1..];
+        let length = if infilling.has_files {
+            rest.iter().position(|id| is_terminator(id) || *id == ADDED[3]).unwrap_or(rest.len())
+        } else {
+            // Terminators inside the text may end up at the middle's end, so count those that stay.
+            let kept = given.iter().rev().take_while(|id| is_terminator(id)).count();
+            rest.len() - kept - usize::from(end.is_some())
+        };
+        let text = [&made[prefix + 1..suffix], &rest[..length], &made[suffix + 1..middle]].concat();
+        let after = &rest[length + usize::from(end.is_some())..];
+        assert_eq!([&made[..prefix], &text, after].concat(), given);
+        assert!(!is_terminator(&text[0]) && !is_terminator(&text[text.len() - 1]));
+        assert!(!infilling.has_files || text[0] != header && !text.iter().any(is_terminator));
+        let is_stopped = after.first().is_some_and(|id| stops.contains(id));
+        assert_eq!(end.is_some(), !is_stopped && infilling.end.is_some());
+        endless = endless.or((!is_stopped && end.is_none()).then_some(row));
+    }
+    assert_eq!(row_with_endless_middle(&plan, false), endless);
 }
 
 fn permutation(batch: &Batch, choices: &mut Choices) {
