@@ -243,3 +243,12 @@ def test_max_tokens_refuses_packs_that_the_collator_would_split(marks):
         Loader(rows, MASKER, max_tokens=8)
     assert [one.input_ids.shape for one in Loader(rows, packed_masker(), max_tokens=8)] == [(1, 8)]
     assert [one.input_ids.shape for one in Loader(rows, MASKER, batch_size=2)] == [(4, 3)]
+
+
+def test_long_labels_behind_a_lambda_are_refused_and_the_advice_works():
+    collator = fc.DataCollatorForSeq2Seq(TOKENIZER, return_tensors="np")
+    rows = [{"input_ids": [7] * 8, "labels": [9] * 500}] * 64
+    with pytest.raises(fc.RowError, match=r"labels.*\(64, 500\).*functools.wraps"):
+        list(fc.Loader(rows, lambda rows: collator(rows), max_tokens=512))
+    wrapped = functools.wraps(collator)(lambda rows: collator(rows))
+    assert {batch.labels.size for batch in fc.Loader(rows, wrapped, max_tokens=512)} == {500}

@@ -3,6 +3,7 @@
 import json
 import pickle
 from collections import Counter
+from fractions import Fraction
 from itertools import islice
 
 import numpy as np
@@ -232,3 +233,27 @@ def test_a_part_that_would_never_be_seen_asks_for_a_size():
     with pytest.raises(ValueError, match="pass size=100 or more"):
         mix([A, B], [99, 1])
     assert mix([A, B], [99, 1], size=100).passes == (99 / 5, 1 / 5)
+
+
+@pytest.mark.parametrize("scale", [10**400, Fraction(1, 10**400), 1e308, 5e-324], ids=range(4))
+def test_only_the_ratio_of_the_weights_matters(scale):
+    parts = [[{"input_ids": [7]}] * 10, [{"input_ids": [8]}] * 20]
+    assert mix(parts, [scale, scale]).passes == (1.0, 0.5)
+    with pytest.raises(ValueError, match="raise its weight, or make it 0"):
+        mix(parts, [10**400, 1])
+    assert mix(parts, [10**400, 0]).passes == (1.0, 0.0)
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_a_repacked_mixture_resumes_on_other_ranks_after_an_epochs_last_batch(ranks):
+    rows = [{"input_ids": [n] * (1 + n % 7)} for n in range(60)]
+
+    def loader(size):
+        options = {"pack": 16, "shuffle": True, "repack": True, "rank": 0, "world_size": size}
+        return Loader(mix([rows[:30], rows[30:]], [1, 1]), list, **options)
+
+    saved, resumed, fresh = loader(2), loader(ranks), loader(ranks)
+    list(islice(saved, len(saved)))
+    resumed.load_state_dict(saved.state_dict())
+    fresh.set_epoch(1)
+    assert (list(resumed), list(resumed)) == ([], list(fresh))

@@ -1,7 +1,10 @@
 """Fill-in-the-middle, against its definition."""
 
 import pickle
+import re
+import warnings
 from collections import Counter
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,7 +13,9 @@ import pytest
 import fastcollate as fc
 from reference import load, values
 
-PAD, BOS, EOS, PREFIX, SUFFIX, MIDDLE = range(6)
+pytestmark = pytest.mark.filterwarnings("ignore:.*no stop token follows the middle")
+
+PAD, BOS, EOS, PREFIX, SUFFIX, MIDDLE, END, FILE = range(8)
 SENTINELS = {"prefix_token": PREFIX, "suffix_token": SUFFIX, "middle_token": MIDDLE}
 
 
@@ -175,3 +180,93 @@ def test_a_budget_leaves_room_for_the_sentinels(budget, layout):
     batches = list(fc.Loader(rows, collator(1, layout=layout), **budget))
     assert max(batch.input_ids.size for batch in batches) <= max(budget.values())
     assert sum(len(documents(batch)) for batch in batches) == len(rows)
+
+
+def test_a_middle_that_nothing_ends_keeps_its_tokens_and_gets_one_warning():
+    rows, made = [[10, 11, EOS], [10, 11]], collator(1)
+    with pytest.warns(fc.BatchWarning, match=f"in row 1, .* Pass end_token={EOS}") as caught:
+        batches = [made(rows), made(rows)]
+    assert len(caught) == 1
+    assert list(map(restored, documents(batches[0]))) == rows
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        ended = documents(collator(1, end_token=EOS)(rows))
+        # A window's last document was only cut off.
+        collator(1)([{"input_ids": [10, EOS, 11, 12], "seq_lengths": [2, 2]}])
+    assert list(map(restored, ended)) == [[10, 11, EOS]] * 2
+
+
+FAMILIES = {
+    "Qwen": ("<|fim_prefix|> <|fim_suffix|> <|fim_middle|>", "<|im_end|>", "<|endoftext|>"),
+    "CodeGemma": ("<|fim_prefix|> <|fim_suffix|> <|fim_middle|>", "<eos>", "<|file_separator|>"),
+    "StarCoder": ("<fim_prefix> <fim_suffix> <fim_middle>", "<|endoftext|>", "<|endoftext|>"),
+    "Code Llama": ("▁<PRE> ▁<SUF> ▁<MID>", "</s>", "▁<EOT>"),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_familys_terminator_ends_the_middle(family):
+    (sentinels, eos, end), tokenizer = FAMILIES[family], load("bert")
+    tokenizer.add_tokens([*sentinels.split(), end], special_tokens=True)
+    tokenizer.add_special_tokens({"eos_token": eos})
+    text, end_id = list(range(2000, 2009)), tokenizer.convert_tokens_to_ids(end)
+
+    def last_tokens(ids, count, **options):
+        made = fc.DataCollatorForFillInTheMiddle(tokenizer, 1, seed=0, **options)
+        return {tuple(line[-count:]) for line in made([ids] * 20, "np").input_ids.tolist()}
+
+    with pytest.warns(fc.BatchWarning, match=re.escape(f"Pass end_token={end!r}")):
+        last_tokens(text, 1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert last_tokens([*text, end_id], 1) == last_tokens(text, 1, end_token=end) == {(end_id,)}
+        if family == "Code Llama":  # It does not stop a middle at its EOS.
+            ids = [*text, tokenizer.eos_token_id]
+            assert last_tokens(ids, 2, end_token=end) == {(end_id, tokenizer.eos_token_id)}
+
+
+def test_a_gap_stays_within_one_file():
+    files = [[10, 11, 12], [20, 21], [30, 31, 32, 33]]
+    row = [BOS, *files[0], FILE, *files[1], FILE, *files[2], EOS]
+    reordered = set()
+    for ids in documents(collator(1, file_token=FILE)([row] * 100)):
+        edges = [at for at, token in enumerate(ids) if token in (BOS, FILE, EOS)]
+        found = [ids[start + 1 : end] for start, end in pairwise(edges)]
+        assert [restored([*file, EOS])[:-1] for file in found] == files
+        reordered.add(tuple(PREFIX in file for file in found))
+    assert reordered == {(True, False, False), (False, True, False), (False, False, True)}
+
+
+def windows_of_documents(count=60):
+    rng = np.random.default_rng(0)
+    tokens = np.arange(10, 10 + 16 * count)
+    tokens[rng.random(len(tokens)) < 0.2] = EOS
+    return fc.TokenRows.windows(tokens, 16, eos_id=EOS)
+
+
+def text_of(batches):
+    return sorted(int(token) for batch in batches for token in batch.input_ids.flat if token >= 10)
+
+
+@pytest.mark.parametrize("form", ["windows", "stream", "positions", "mask", "mixture"])
+@pytest.mark.parametrize("budget", ["pack", "max_tokens"])
+def test_a_budget_leaves_room_for_the_sentinels_of_each_document(budget, form):
+    windows = windows_of_documents()
+
+    def marked(name, marks):
+        return [
+            {"input_ids": row["input_ids"], name: np.concatenate(marks(row["seq_lengths"]))}
+            for row in windows
+        ]
+
+    data = {
+        "windows": windows,
+        "stream": iter(windows),
+        "positions": marked("position_ids", lambda lengths: list(map(np.arange, lengths))),
+        "mask": marked("attention_mask", lambda ns: [[at + 1] * n for at, n in enumerate(ns)]),
+        "mixture": fc.mix([windows[:30], windows[30:]], [1, 1]),
+    }[form]
+    made = collator(1, layout=fc.Packed(), end_token=END)
+    batches = list(fc.Loader(data, made, shuffle=True, **{budget: 60}))
+    assert max(batch.input_ids.size for batch in batches) <= 60
+    assert text_of(batches) == [token for token in windows.values.tolist() if token != EOS]

@@ -1,13 +1,16 @@
 """What commit b2af036 stored still loads, and its seeds give the same masks and order."""
 
+import json
 import pickle
 
 import pytest
 
-from released import version_2
+from released import infilling, version_2
 from released.stored import FOLDER_2, read
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(returns no attention_mask|of the rows over)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(returns no attention_mask|no stop token|of the rows over)"
+)
 BATCHES, LOADERS = read("pickles", FOLDER_2), read("loaders", FOLDER_2)
 
 
@@ -37,3 +40,16 @@ def test_a_loaders_state_resumes_on_its_own_ranks_and_on_others(case):
     for size, state, batches in LOADERS[case]["resumed"]:
         assert state["version"] == 2
         assert version_2.passes(case, size, state) == batches
+
+
+@pytest.mark.parametrize("case", infilling.CASES)
+def test_a_state_of_packs_with_too_little_room_resumes_within_the_budget(case):
+    stored = read("infilling", FOLDER_2)[case]
+    first, second = infilling.loader_of(case, 1), infilling.loader_of(case, 1)
+    first.load_state_dict(stored["state"])
+    batches = [next(running := iter(first))]
+    second.load_state_dict(json.loads(json.dumps(first.state_dict())))
+    batches += second
+    assert infilling.text_of(running) == infilling.text_of(batches[1:])
+    assert sorted(stored["seen"] + infilling.text_of(batches)) == infilling.TEXT
+    assert max(batch.input_ids.size for batch in batches) <= infilling.PACK

@@ -4,11 +4,22 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import torch
 import transformers
 
 import fastcollate
 from fastcollate import DataCollatorWithFlattening, attach
-from trainers import FIRST_WORD, build, losses, masking, rows, tokenizer
+from trainers import (
+    FIRST_WORD,
+    build,
+    losses,
+    masking,
+    model,
+    needs_5,
+    row_numbers,
+    rows,
+    tokenizer,
+)
 
 BERT, T5 = "BertForMaskedLM", "T5ForConditionalGeneration"
 TOKENS, PACK = {"max_tokens": 40}, {"pack": 40}
@@ -151,3 +162,67 @@ def test_an_old_transformers_is_named_and_trains_without_attach(tmp_path, monkey
 def test_only_a_trainer_is_taken():
     with pytest.raises(ValueError, match="attach takes a built trainer, not a SimpleNamespace"):
         attach(SimpleNamespace())
+
+
+class OneShot(torch.utils.data.IterableDataset):
+    def __init__(self):
+        self.rows = iter(rows().to_list())
+
+    def __iter__(self):
+        return self.rows
+
+
+def refuse(trainer):
+    with pytest.raises(ValueError, match="more than max_tokens=3"):
+        attach(trainer, max_tokens=3)
+
+
+@pytest.mark.parametrize(
+    "look",
+    [
+        refuse,
+        lambda trainer: attach(attach(trainer, max_tokens=40)),
+        lambda trainer: (refuse(trainer), attach(trainer, max_tokens=40)),
+        lambda trainer: (fastcollate.check_packing(trainer), fastcollate.check_packing(trainer)),
+        fastcollate.profile,
+    ],
+    ids=["refused", "attached twice", "refused and then attached", "checked", "profiled"],
+)
+def test_a_look_at_a_one_shot_stream_takes_no_row_from_training(look, tmp_path):
+    collator = fastcollate.DataCollatorWithFlattening()
+    trainer = build(tmp_path, "LlamaForCausalLM", collator, OneShot(), max_steps=3)
+    look(trainer)
+    assert sorted(row_numbers(trainer.get_train_dataloader())) == list(range(23))
+
+
+@needs_5
+def test_filler_is_refused_where_a_routers_loss_would_count_it(tmp_path):
+    options = {"num_local_experts": 4, "num_key_value_heads": 2, "output_router_logits": True}
+    mixtral = model("MixtralForCausalLM", router_aux_loss_coef=0.02, **options)
+
+    def collator(layout):
+        return fastcollate.DataCollatorForLanguageModeling(tokenizer(), mlm=False, layout=layout)
+
+    filled, advice = collator(fastcollate.Packed(capacity=128)), "Leave capacity and pad_to_mul"
+    report = fastcollate.check_packing(mixtral, filled)
+    assert not report
+    assert advice in str(report)
+    with pytest.raises(ValueError, match=advice):
+        attach(build(tmp_path, mixtral, filled, rows()), pack=128)
+    with pytest.warns(fastcollate.BatchWarning, match=advice):
+        attach(build(tmp_path, mixtral, filled, rows()))
+    attach(build(tmp_path, mixtral, collator(fastcollate.Packed()), rows()), pack=128)
+    padded, packed = (collator(one)(rows(6).to_list()) for one in (None, fastcollate.Packed()))
+    torch.testing.assert_close(mixtral(**packed).aux_loss, mixtral(**padded).aux_loss)
+
+
+@needs_5
+def test_prompt_tuning_is_advised_to_pad(tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    tuned = peft.get_peft_model(model("LlamaForCausalLM"), config)
+    collator = fastcollate.DataCollatorForLanguageModeling(tokenizer(), mlm=False)
+    trainer = build(tmp_path, tuned, collator, rows(), max_steps=1)
+    with pytest.raises(ValueError, match="Pad its rows.* pass max_tokens in place of pack"):
+        attach(trainer, pack=64)
+    assert attach(trainer, max_tokens=64).train().global_step == 1

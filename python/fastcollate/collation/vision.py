@@ -99,11 +99,12 @@ class Vision:
         has_audio = _first(_at(config, "boa_token_id"), _at(tokenizer, "boa_token")) is not None
         # A processor gives this for a token that its tokenizer lacks.
         unknown = _at(tokenizer, "unk_token_id")
+        patch_id = known(_at(tokenizer, "image_patch_token") or _PATCH_TOKENS.get(family))
         ids, listed = {}, set()
         for kind in ("image", "video", "audio")[: 2 + has_audio]:
             found = [
                 _at(config, f"{kind}_token_id"),
-                known(_PATCH_TOKENS.get(family)) if kind == "image" else None,
+                patch_id if kind == "image" else None,
                 _at(tokenizer, f"{kind}_token_id"),
                 # Gemma 3's processor has this name for the token before an image, so it is late.
                 _at(processor, f"{kind}_token_id"),

@@ -31,7 +31,6 @@ PACKABLE = frozenset(
         "qwen2_vl",
         "qwen3_vl",
         "qwen3_vl_moe",
-        "smolvlm",
     }
 )
 # With any of these columns, an image's count of tokens does not follow from its pixels' shape.
@@ -41,7 +40,7 @@ _VARYING_SIZE = ("image_sizes", "num_local_patches", "target_sizes")
 Entries = dict[str, Array]
 
 
-def check_media(vision: Vision, placed: _native.Placed, reporter: Reporter) -> None:
+def check_media(vision: Vision, placed: _native.Placed) -> None:
     """Refuses a row whose tokens don't match its images, videos or audio."""
     columns, entries = placed.columns, {name: np.array(n) for name, n in placed.entries}
     found = {kind: _native.count_tokens(placed, index, False) for kind, index in vision.ids.items()}
@@ -75,13 +74,6 @@ def check_media(vision: Vision, placed: _native.Placed, reporter: Reporter) -> N
             if not entries.keys() & _VALUES[kind]:
                 _refuse_unknown_columns(columns)
             raise _mismatch(row, given[row], kind, need if counts[row] else None)
-    if "aspect_ratio_ids" in entries and not (has_images := tokens["image"] > 0).all():
-        reporter._warn_once(
-            "text beside images",
-            f"row {has_images.argmin()} has no image, but other rows of its batch have. Mllama "
-            "lets its tokens attend to the blank image that pads it, which changes its logits. "
-            "Put rows of text in batches of their own",
-        )
 
 
 def check_packable(vision: Vision, placed: _native.Placed, reporter: Reporter) -> None:

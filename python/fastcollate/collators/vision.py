@@ -86,7 +86,7 @@ class DataCollatorForVisionLanguage(ObjectiveCollator):
         widen(columns, framework)
         has_labels = columns.get("labels") is not None
         causal.label(placed, None, True, self.loss_mask, self)
-        check_media(vision, placed, self)
+        check_media(vision, placed)
         if not has_labels:
             for index in vision.unlabelled_ids:
                 _native.count_tokens(placed, index, True)
