@@ -112,6 +112,26 @@ def test_a_file_of_more_than_four_billion_tokens(tabulate, tmp_path):
     tabulate("TokenRows.split", f"{count:,} uint8 in a sparse file", cells)
 
 
+def test_opening_a_thousand_shards(race, tmp_path):
+    """datatrove's, of 1,000 documents each. The peer reads their indexes and nothing else."""
+    ends = np.arange(1, 1001, dtype=np.uint64) * 10
+    for number in range(1000):
+        np.full(10_000, number, np.uint16).tofile(tmp_path / f"{number:04}.ds")
+        ends.tofile(tmp_path / f"{number:04}.ds.index")
+
+    def read_indexes():
+        return [np.fromfile(path, np.uint64) for path in sorted(tmp_path.glob("*.index"))]
+
+    rows = TokenRows.from_files(tmp_path / "*.ds")
+    assert len(rows) == sum(map(len, read_indexes()))
+    assert rows[-1]["input_ids"].tolist() == [999] * 10
+    contenders = {
+        "fastcollate": partial(TokenRows.from_files, tmp_path / "*.ds"),
+        "reading the indexes": read_indexes,
+    }
+    race("opening 1,000 shards", contenders, rounds=5)
+
+
 def test_building_a_mixture(race):
     """Ours draws its rows only in a loader, so that is timed too, up to its first batch."""
     parts = [
