@@ -66,6 +66,7 @@ nav:
           - reference/differences.md
           - reference/benchmarks.md
       - Batches:
+          - reference/inspecting.md
           - reference/collators.md
           - reference/objectives.md
           - reference/packed-batches.md

@@ -20,13 +20,7 @@ def show_masking() -> None:
         tokenizer, mlm_probability=0.3, return_tensors="np", seed=0
     )
     batch = collator([tokenizer(text) for text in texts])
-    print("A masked batch:")
-    for ids, labels in zip(batch["input_ids"].tolist(), batch["labels"].tolist(), strict=True):
-        inputs = tokenizer.convert_ids_to_tokens(ids)
-        targets = ["." if n == -100 else tokenizer.convert_ids_to_tokens(n) for n in labels]
-        widths = [max(len(a), len(b)) for a, b in zip(inputs, targets, strict=True)]
-        print("  input_ids", *map(str.ljust, inputs, widths))
-        print("  labels   ", *map(str.ljust, targets, widths))
+    print(fastcollate.show(batch, tokenizer))
 
 
 def seconds_per_epoch(collator: Any, batches: list[list[Any]]) -> float:

@@ -30,6 +30,8 @@ from fastcollate.compaction import compact, compacting
 from fastcollate.errors import BatchWarning, RowError
 from fastcollate.frameworks.batch import Batch
 from fastcollate.gathering import gather
+from fastcollate.inspection.describing import describe
+from fastcollate.inspection.showing import show
 from fastcollate.leaks.check import PackingReport, check_packing
 from fastcollate.loader.loader import Loader
 from fastcollate.loader.mixture import mix
@@ -70,6 +72,7 @@ __all__ = [
     "compact",
     "compacting",
     "default_data_collator",
+    "describe",
     "fingerprint",
     "gather",
     "mix",
@@ -79,6 +82,7 @@ __all__ = [
     "pad_batch",
     "plan_packing",
     "profile",
+    "show",
     "torch_default_data_collator",
     "trl",
     "zero_copy",

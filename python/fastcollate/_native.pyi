@@ -192,3 +192,33 @@ def group_rows(
     key: float = 0.0,
     pair: float = 0.0,
 ) -> list[list[int]]: ...
+
+class SpecialIds:
+    def __init__(
+        self, *, pad: int | None = None, mask: int | None = None, blank: Sequence[int] = ()
+    ) -> None: ...
+
+class Contents:
+    # For each document: its tokens, its labels, its last label or -1, its line, its first column
+    # and the column after its last.
+    documents: NDArray[np.int64]
+    tokens: int
+    # The tokens of the longest document.
+    longest: int
+    # The tokens that are in a prefix which another document has too.
+    shared: int
+    labelled: int
+    labels_equal_to_id: int
+    labels_on_mask_token: int
+    largest_label: int
+
+def contents_of(
+    ids: NDArray[np.int64],
+    mask: NDArray[np.int64] | None,
+    positions: NDArray[np.int64] | None,
+    labels: NDArray[np.int64] | None,
+    special: SpecialIds,
+) -> Contents: ...
+def row_lengths(
+    rows: Rows, fields: Sequence[str] | None, ids: str, names: Sequence[str]
+) -> list[NDArray[np.int64] | None]: ...

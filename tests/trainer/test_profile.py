@@ -40,6 +40,16 @@ def test_the_shares_are_those_of_the_batches(tmp_path):
     assert "Padding                  50% of the positions" in str(found)
 
 
+@pytest.mark.parametrize("is_attached", [False, True])
+def test_truncated_rows_are_named(tmp_path, is_attached):
+    rows = [{"input_ids": [7] * n, "label": 0, "text": "a"} for n in (6, 20, 12, 24)]
+    collator = fastcollate.DataCollatorWithPadding(tokenizer(), max_length=12, truncation=True)
+    trainer = build(tmp_path, model_of("classes"), collator, rows, **STEPS)
+    found = profile(attach(trainer) if is_attached else trainer)
+    assert found.data.truncated == 2
+    assert "Truncated                2 of 4 rows: rows 1, 3" in str(found)
+
+
 def test_a_way_that_is_not_used_says_why(tmp_path):
     found = profile(trainer_of("classes", tmp_path))
     assert found.unlabelled is None

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
 from fastcollate import _native, errors, known_columns
 from fastcollate.collation.pad_options import PadOptions
 from fastcollate.collation.traits import has_other_role
@@ -11,6 +16,20 @@ PROMPT_MASKS = known_columns.names("LossMask")
 REMOVE_PADDING = "Pass remove_padding=True, or tokenize without padding"
 TOKENIZE_AGAIN = "Tokenize without padding"
 MASK_THE_PADDING = "Give the rows their attention_mask, or tokenize without padding"
+
+
+# Inside `warning_afresh`, what each reporter remembers in place of its own attributes, by its id.
+_memories: ContextVar[dict[int, dict[str, Any]] | None] = ContextVar("memories", default=None)
+
+
+@contextmanager
+def warning_afresh() -> Iterator[None]:
+    """Meanwhile collators warn as if they were new, and afterwards as if they had not warned."""
+    token = _memories.set({})
+    try:
+        yield
+    finally:
+        _memories.reset(token)
 
 
 def prompt_notice(name: str) -> str:
@@ -25,10 +44,16 @@ class Reporter:
 
     # The prefixes of the groups whose labels have proved to be one for each token.
     _token_labels: frozenset[str] = frozenset()
-    _unlabelled_rows = 0
+
+    def _memory(self) -> dict[str, Any]:
+        memories = _memories.get()
+        return vars(self) if memories is None else memories.setdefault(id(self), {})
+
+    def _has_warned(self, topic: str) -> bool:
+        return topic in self._memory().get("_warned", ())
 
     def _warn_once(self, topic: str, message: str) -> None:
-        warned = vars(self).setdefault("_warned", set())
+        warned = self._memory().setdefault("_warned", set())
         if topic not in warned:
             errors.warn(message)
             # Not reached if warnings are errors, so that a failed call changes nothing.
@@ -73,13 +98,14 @@ class Reporter:
         """Warns at the first such row, and again when their count passes 10, 100 and so on."""
         if rows == 0:
             return
-        before, total = self._unlabelled_rows, self._unlabelled_rows + rows
+        before = self._memory().get("_unlabelled_rows", 0)
+        total = before + rows
         if before == 0 or len(str(total)) > len(str(before)):
             errors.warn(
                 f"truncation has left {total} {'row' if total == 1 else 'rows'} so far with "
                 "nothing to learn from; raise max_length, or filter such rows out"
             )
-        vars(self)["_unlabelled_rows"] = total
+        self._memory()["_unlabelled_rows"] = total
 
     def _report_padding(
         self,
@@ -114,7 +140,7 @@ class Reporter:
 
     def _report_dropped(self, names: list[str], advice: str) -> None:
         for name in names:
-            if name not in PROMPT_MASKS and f"dropped {name}" not in vars(self).get("_warned", ()):
+            if name not in PROMPT_MASKS and not self._has_warned(f"dropped {name}"):
                 self._warn_once(
                     f"dropped {name}",
                     f"column {name!r} is left out of the batch, which changes the output of a "

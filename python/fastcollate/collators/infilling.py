@@ -205,7 +205,7 @@ class DataCollatorForFillInTheMiddle(RandomCollator):
         return made[0].columns
 
     def _warn_of_endless_middle(self, row: int, infilling: Infilling) -> None:
-        if "end_token" in vars(self).get("_warned", ()):
+        if self._has_warned("end_token"):
             return
         ends = [*self._known_ids(_ENDS_OF_MIDDLES), eos_id_of(self.tokenizer)]
         remedy = "Name the token that should end it in end_token="

@@ -79,11 +79,7 @@ class Loader:
         balance: bool = False,
         repack: bool = False,
     ) -> None:
-        if not callable(collator) or (isinstance(collator, type) and is_dataclass(collator)):
-            raise ValueError(
-                f"collator is {collator!r}; pass a function or an object that makes a batch of "
-                "rows, such as DataCollatorWithPadding(tokenizer)"
-            )
+        check_collator(collator)
         rank, world_size = rank_and_world_size(rank, world_size)
         settings = Settings(
             *limits(batch_size, max_tokens, pack),
@@ -176,6 +172,14 @@ class Loader:
         from fastcollate.loader.tensorflow import dataset_of
 
         return dataset_of(self._delivery)
+
+
+def check_collator(collator: CollateFn) -> None:
+    if not callable(collator) or (isinstance(collator, type) and is_dataclass(collator)):
+        raise ValueError(
+            f"collator is {collator!r}; pass a function or an object that makes a batch of "
+            "rows, such as DataCollatorWithPadding(tokenizer)"
+        )
 
 
 def _sampler(

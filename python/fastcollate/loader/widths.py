@@ -130,19 +130,12 @@ class Sizer:
         return [one for one in columns if one.name not in known and depth(row.get(one.name))]
 
     def _padded(self, lengths: Numbers, column: TokenColumn) -> Numbers:
-        """The width of a batch whose longest row has each of these lengths."""
-        pads, fixed, buckets, multiple = self.needs.width
-        if self.needs.cut is not None:
-            lengths = np.minimum(lengths, self.needs.cut)
-        if not pads:
-            return lengths
-        if buckets is None:
-            return _rounded_up(np.maximum(lengths, fixed or 0), multiple)
-        widths = _rounded_up(np.sort(np.array(buckets, np.int64)), multiple)
-        if not self.needs.shortens:
-            most = int(widths[-1])
-            _check_fit(lengths, most, column, "tokens", f"the largest of pad_to_buckets, {most}")
-        return widths[np.searchsorted(widths[:-1], lengths)]
+        _, _, buckets, multiple = self.needs.width
+        if buckets is not None and not self.needs.shortens:
+            most = -(-max(buckets) // multiple) * multiple
+            kept = lengths if self.needs.cut is None else np.minimum(lengths, self.needs.cut)
+            _check_fit(kept, most, column, "tokens", f"the largest of pad_to_buckets, {most}")
+        return padded_widths(self.needs, lengths)
 
     def _refuse_packs(self, source: Source, first: Mapping[str, Cell]) -> None:
         """A batch of packs has their documents × the longest one, which no row's size bounds."""
@@ -158,6 +151,19 @@ class Sizer:
                     number,
                     column,
                 )
+
+
+def padded_widths(needs: Needs, lengths: Numbers) -> Numbers:
+    """The width of a batch whose longest row has each of these lengths."""
+    pads, fixed, buckets, multiple = needs.width
+    if needs.cut is not None:
+        lengths = np.minimum(lengths, needs.cut)
+    if not pads:
+        return lengths
+    if buckets is None:
+        return _rounded_up(np.maximum(lengths, fixed or 0), multiple)
+    widths = _rounded_up(np.sort(np.array(buckets, np.int64)), multiple)
+    return widths[np.searchsorted(widths[:-1], lengths)]
 
 
 def _rounded_up(widths: Numbers, multiple: int) -> Numbers:

@@ -79,7 +79,7 @@ def profile(trainer: Trainer) -> Profile:
 
     Returns:
         The fields `seconds`, `fetching`, `padding`, `unlabelled`, `speedup`, `max_tokens`, `notes`,
-        `call` and `ways`, each of which has a `speedup`, a `gradient_difference` and a `problem`.
+        `call`, `data` and `ways`. Each way has a `speedup`, a `gradient_difference` and a `problem`.
     """
     check_trainer(trainer, "profile")
     from fastcollate.sources.previewed import previewing

@@ -12,8 +12,8 @@ from fastcollate.compaction.options import CompactOptions
 from fastcollate.protocols import Columns
 from fastcollate.sources.kinds import is_stream
 from fastcollate.trainer import losses
+from fastcollate.trainer.data_figures import totals_of
 from fastcollate.trainer.measured_step import MeasuredStep, fetch
-from fastcollate.trainer.waste import Waste
 
 # A batch is tried with up to so many rows. Most of what rows share is saved by then.
 _MOST_ROWS = 8
@@ -74,8 +74,7 @@ def _is_gradient_independent_of_batches(step: MeasuredStep, batch: Columns) -> b
 
 
 def _tokens(batch: Columns) -> int:
-    waste = Waste.of(batch, has_decoder=False)
-    return max(waste.positions - waste.padding, 1)
+    return max(totals_of(batch).tokens, 1)
 
 
 def _saved_bytes(step: MeasuredStep, batch: Columns, options: CompactOptions) -> int:

@@ -6,7 +6,6 @@ import statistics
 import time
 from contextlib import ExitStack
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import Module
@@ -16,15 +15,16 @@ from transformers import Trainer
 from fastcollate.compaction.dry_run import dry_run
 from fastcollate.compaction.options import LAYER_METHODS, METHODS, CompactOptions
 from fastcollate.compaction.report import Report
+from fastcollate.inspection.sequences import Totals
 from fastcollate.leaks import models
 from fastcollate.protocols import Columns
 from fastcollate.trainer import advice, losses, regrouping
+from fastcollate.trainer.data_figures import described_sample, typical_batch
 from fastcollate.trainer.equal_budget import equal_budget
 from fastcollate.trainer.measured_step import MeasuredStep, fetch, generate
 from fastcollate.trainer.replacement import has_replacement
 from fastcollate.trainer.report import LEAST_GAIN, Profile, WayProfile
 from fastcollate.trainer.versions import is_online
-from fastcollate.trainer.waste import Waste
 
 _BATCHES = 16
 # Quick steps are timed again until this is spent, and the best time counts.
@@ -77,10 +77,11 @@ class _Profiler:
         trainer = self._trainer
         batches, waits = fetch(trainer, 1 if is_online(trainer) else _BATCHES)
         if is_online(trainer):
-            (batch, regrouped), waste = self._generated(batches[0]), Waste()
+            (batch, regrouped), totals = self._generated(batches[0]), Totals()
         else:
             config = getattr(self._models[0], "config", None)
-            batch, waste = _typical(batches, bool(getattr(config, "is_encoder_decoder", False)))
+            has_decoder = bool(getattr(config, "is_encoder_decoder", False))
+            batch, totals = typical_batch(batches, has_decoder)
             regrouped = batch
         self._progress.update()
         self._models[0].train()
@@ -107,19 +108,18 @@ class _Profiler:
             fetching = max(fetching - plain, 0.0)
         speedup = plain / times.get("together", plain)
         # A trainer that tokenizes or generates in its step has no padding in its batches.
-        padded = waste if waste.positions else report
+        padding = totals.padding if totals.positions else report.padding / max(report.positions, 1)
         return Profile(
             seconds=plain,
             fetching=fetching / (fetching + plain),
-            padding=padded.padding / max(padded.positions, 1),
-            unlabelled=max(0.0, 1 - waste.labelled / waste.output_tokens)
-            if waste.outputs
-            else None,
+            padding=padding,
+            unlabelled=None if totals.labelled_share is None else 1 - totals.labelled_share,
             ways=ways,
             speedup=speedup,
             max_tokens=equal_budget(trainer),
             call=_call(trainer, speedup, {name: way.speedup or 0 for name, way in ways.items()}),
             notes=tuple(filter(None, self._notes)),
+            data=None if is_online(trainer) else described_sample(trainer),
         )
 
     def _generated(self, prompts: object) -> tuple[Columns, Columns]:
@@ -179,14 +179,6 @@ def _some_weights(model: Module) -> list[Tensor]:
     found = [one for one in trained if one.ndim > 1 and id(one) not in tables] or trained
     # An odd step, since LoRA's matrices alternate, and at first one of each two has no gradient.
     return found[:: len(found) // _WEIGHTS | 1]
-
-
-def _typical(batches: list[Columns], has_decoder: bool) -> tuple[Columns, Waste]:
-    """The batch whose share of padding is nearest to that of all, and the waste of all."""
-    each = np.array([Waste.of(batch, has_decoder) for batch in batches])
-    total = Waste(*each.sum(0).tolist())
-    shares = each[:, 1] / each[:, 0].clip(1)
-    return batches[abs(shares - total.padding / max(total.positions, 1)).argmin()], total
 
 
 def _call(trainer: Trainer, together: float, alone: dict[str, float]) -> str:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from fastcollate.inspection.description import Description
 
 # A smaller one could be the clock's noise.
 LEAST_GAIN = 1.05
@@ -38,6 +40,8 @@ class Profile:
     call: str
     # Advice beyond `compact`, and what the figures leave out.
     notes: tuple[str, ...] = ()
+    # What `describe` finds in a sample of the rows.
+    data: Description | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
         lines = [
@@ -47,6 +51,9 @@ class Profile:
         ]
         if self.unlabelled is not None:
             lines.append(f"Without a label          {self.unlabelled:.0%} of the tokens")
+        lines += [
+            f"{title:24} {rows}" for title, rows in (self.data._faults() if self.data else ())
+        ]
         lines += ["", "Method     Speed-up   Gradient difference"]
         for name, way in self.ways.items():
             if way.speedup is None:

@@ -12,6 +12,7 @@ mod counter;
 mod error;
 mod framework;
 mod input;
+mod inspect;
 mod objectives;
 mod output;
 mod pack;
@@ -44,6 +45,7 @@ mod _native {
             flat::{SliceReader, document_ends},
             mapped_file::MappedFile,
         },
+        inspect::{Contents, SpecialIds, contents_of, row_lengths},
         objectives::{
             causal::{causal_labels, hide_first_labels, hide_labels},
             infilling::infill,

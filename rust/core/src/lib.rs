@@ -8,6 +8,7 @@
 pub mod boundaries;
 pub mod columns;
 pub mod compact;
+pub mod contents;
 pub mod convert;
 pub mod documents;
 pub mod element;
