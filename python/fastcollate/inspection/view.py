@@ -23,7 +23,7 @@ _COLOURS = {
     Mark.NOTE: "36",
     Mark.DOCUMENT: "36",
 }
-_CHIP = "border-radius:3px;padding:1px 5px;margin:0 2px;font-size:85%;"
+_CHIP = "border-radius:3px;padding:1px 5px;margin:0 2px;font-size:85%;white-space:nowrap;"
 _STYLES = {
     Mark.LABELLED: "background:rgba(40,170,90,.24);border-bottom:2px solid rgb(40,160,90)",
     Mark.TARGET: "background:rgba(240,150,20,.28);border-radius:3px;padding:1px 3px",
