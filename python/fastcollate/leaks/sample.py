@@ -19,6 +19,7 @@ from fastcollate.collators.infilling import DataCollatorForFillInTheMiddle
 from fastcollate.errors import RowError
 from fastcollate.protocols import Array, Cell, CollateFn, Column, Rows
 from fastcollate.sources.arrow import is_dataset
+from fastcollate.sources.kinds import is_stream
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -99,7 +100,7 @@ def of_trainer(trainer: Trainer) -> Sample:
     dataset = trainer.train_dataset
     if hasattr(dataset, "_first_rows"):  # A mixture has no row numbers.
         stored = list(dataset._first_rows(_ROWS_READ))
-    elif hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"):
+    elif not is_stream(dataset):
         stored = [dataset[at] for at in range(min(len(dataset), _ROWS_READ))]
     else:
         stored = list(islice(dataset, _ROWS_READ))

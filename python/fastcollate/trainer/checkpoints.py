@@ -79,7 +79,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         if args.ignore_data_skip or resumed:
             return
         if isinstance(current.planned, PlannedStream) and current.batching is not None:
-            batches = state.global_step * accumulated
+            batches = current.collate.replayed = state.global_step * accumulated
             self._position.earlier = current.planned.resume(entry, current.batching, batches)
             self._position.undercounted_steps = entry.undercounted_steps(batches)
         else:

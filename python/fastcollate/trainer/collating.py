@@ -44,11 +44,11 @@ class Collating:
     def __call__(self, rows: list[Row]) -> Columns:
         return self._collate(rows, _EvaluationSeed(seed=0, epoch=0, batch=0))
 
-    def _collate(self, rows: list[Row], batch_seed: BatchSeed) -> Columns:
+    def _collate(self, rows: list[Row], batch_seed: BatchSeed, is_used: bool = True) -> Columns:
         batch: Columns = batch_seed.collate(self.collator, rows)
         for name in self._hidden:
             batch.pop(name, None)
-        if self._check_batch is not None:
+        if self._check_batch is not None and is_used:
             self._check_batch(batch, len(rows))
         return self._remedy.finish(batch)
 
@@ -71,6 +71,8 @@ class Training(Collating):
         # Persistent workers must see a new pass begin.
         self._shared = shared_bytes(_PASS.size)
         self._pass = self._made = 0
+        # To resume a stream, the trainer collates so many batches again, and then skips them.
+        self.replayed = 0
         # The states of a collator that has its own, by the batches of the epoch made until then.
         # accelerate reads ahead, so the latest is not the one for a checkpoint.
         self._states: dict[int, object] = {}
@@ -93,7 +95,8 @@ class Training(Collating):
         # Workers take batches in turn.
         worker = get_worker_info()
         number = first + (worker.id + self._made * worker.num_workers if worker else self._made)
-        batch = self._collate(rows, BatchSeed(self._seed, epoch, number * self._ranks + self._rank))
+        seed = BatchSeed(self._seed, epoch, number * self._ranks + self._rank)
+        batch = self._collate(rows, seed, is_used=epoch > 0 or number >= self.replayed)
         self._made += 1
         if passes and worker is None and (state := self._own_state()) is not None:
             self._states[number + 1] = state

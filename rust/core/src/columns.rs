@@ -50,7 +50,7 @@ const fn known(name: &'static str, role: Role, pad: i64) -> Known {
     Known { name, role, pad: Pad::Value(pad) }
 }
 
-pub const TABLE: [Known; 18] = [
+pub const TABLE: [Known; 19] = [
     known(ATTENTION, Role::Tokenizer, 0),
     Known { name: TOKEN_TYPES, role: Role::Tokenizer, pad: Pad::TokenType },
     known("special_tokens_mask", Role::Tokenizer, 1),
@@ -62,6 +62,7 @@ pub const TABLE: [Known; 18] = [
     known(SHIFT_LABELS, Role::PerToken, IGNORE),
     known(POSITIONS, Role::PerToken, 0),
     known(MEDIA_TYPES, Role::PerToken, 0),
+    known("grounding_indices", Role::PerToken, -1),
     known("offset_mapping", Role::PerToken, 0),
     known("word_ids", Role::PerToken, -1),
     Known { name: "decoder_input_ids", role: Role::Decoder, pad: Pad::Token },

@@ -66,7 +66,7 @@ pub fn split(row: usize, length: usize, marks: Marks, pieces: &mut Vec<Piece>) -
 pub fn numbers_documents<T: Copy + Into<i64>>(mask: &[T]) -> bool {
     vectorized(
         #[inline(always)]
-        || mask.iter().fold(0, |all, &flag| all | flag.into()) > 1,
+        || mask.iter().fold(false, |any, &flag| any | (flag.into() > 1)),
     )
 }
 

@@ -231,6 +231,9 @@ pub fn describe(object: &Bound<'_, PyAny>) -> String {
             text.to_string_lossy().chars().take(40).collect::<String>()
         );
     }
+    if let Ok(array) = object.cast::<PyUntypedArray>() {
+        return format!("an array of {}", array.dtype());
+    }
     let name = object.get_type().name().map_or_else(|_| "?".into(), |name| name.to_string());
     format!("an object of type {name}")
 }
