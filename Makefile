@@ -3,7 +3,7 @@
 PYTHON ?= python3
 PYTHONS ?= 3.10 3.11 3.12 3.13 3.14 3.15 3.14t
 TOOLS := .venv/tools/bin
-INTEGRATIONS := arrow caching frameworks loader packing sources trainer test_gathering.py test_ray.py
+INTEGRATIONS := collators/test_arrow_source.py data frameworks trainer test_ray.py
 CONDA := micromamba create --yes --override-channels --channel conda-forge
 
 .PHONY: demo test test-fast test-pythons test-oldest test-install fuzz lint lint-workflows format

@@ -6,9 +6,10 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fastcollate.compaction import choice, kernel_check, kernels, tensors
-from fastcollate.compaction.check import Verdict
-from fastcollate.compaction.sharing import Sharing
+from fastcollate.model import tensors
+from fastcollate.model.compaction import choice, kernel_check, kernels
+from fastcollate.model.compaction.sharing import Sharing
+from fastcollate.model.compaction.stack_check import Verdict
 from gpu_jobs import JOBS, batch_of, compact_step, decoder, plain_step
 
 

@@ -166,9 +166,9 @@ def test_the_slowest_rank(tabulate, ranks, balance):
     """A batch costs rows × width². The figure is the slowest ranks' cost over the mean ranks'."""
     lengths = log_normal(1_000_000, 8192)
     options = {"max_tokens": 16_384, "shuffle": True, "rank": 0, "world_size": ranks}
-    sampler = Loader(rows_of(lengths), list, balance=balance, **options).batch_sampler
+    sampler = Loader(rows_of(lengths), list, balance=balance, **options)._sampler
     # Every rank makes this same plan, and takes its own column of it.
-    plan = sampler._plan(sampler._position)
+    plan = sampler.plan(sampler.position)
     assert [plan[at].tolist() for at in range(0, len(plan), ranks)] == list(sampler)
     costs = (plan.reduced(np.maximum, lengths) ** 2 * np.diff(plan.offsets)).reshape(-1, ranks)
     ratio = costs.max(axis=1).sum() / costs.mean(axis=1).sum()

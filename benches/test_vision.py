@@ -7,8 +7,8 @@ import torch
 
 import fastcollate as fc
 from fastcollate import _native
-from fastcollate.collation.joining import add_boundaries
-from fastcollate.collation.vision import Vision
+from fastcollate.collators.shared.joining import add_boundaries
+from fastcollate.collators.shared.vision_family import Vision
 from fastcollate.collators.vision import _TASK
 from vision import END, IMAGE, START, TOKENIZER, config_of, model_of
 

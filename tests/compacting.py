@@ -167,11 +167,11 @@ def runs_of_a_rank(folder, rank):
     runs["reentrant"] = "masked", "join", {"gradient_checkpointing": True, **reentrant}
     runs["reentrant, split"] = "masked", "split", {"gradient_checkpointing": True, **reentrant}
     results = {}
-    for name, (job, way, more) in runs.items():
+    for name, (job, method, more) in runs.items():
         data = uneven(32 * more.get("gradient_accumulation_steps", 1), **JOBS[job][3])
         results[name] = [
             trained(fc.attach(trainer_of(job, folder, data, **options | more), compact=compact))
-            for compact in (False, way)
+            for compact in (False, method)
         ]
     trainer = trainer_of("classes", folder, **options)
     plain = trainer.predict(uneven(21, **CLASSES)).predictions

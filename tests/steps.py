@@ -7,9 +7,9 @@ import torch
 
 import fastcollate as fc
 from compacting import counting
-from fastcollate.compaction.compactor import Compactor
-from fastcollate.compaction.options import Caller, CompactOptions
-from fastcollate.compaction.report import Report
+from fastcollate.model.compaction.compact_options import Caller, CompactOptions
+from fastcollate.model.compaction.compact_report import Report
+from fastcollate.model.compaction.compactor import Compactor
 
 
 class Step(NamedTuple):

@@ -73,7 +73,8 @@ SCRIPTS = {
     "grpo.py": r"Steps: 1",
     "score.py": r"\['Paris', 'Washington', 'Tokyo'\]\nThe layers skipped [5-8]\d%",
     "retrieval.py": r'The "break" statement\ncompact skips the padding',
-    "masked.py": r"⟦<mask>→.*no label at all +0 .*stay apart.*from 10\.\d to [0-8]\.\d\. Resumed, the weights are the same: True",
+    "masked.py": r"⟦<mask>→.*no label at all +0 .*stay apart.*"
+    r"from 10\.\d to [0-8]\.\d\. Resumed, the weights are the same: True",
     "train.py": r"step 20, epoch 0, 2 ranks.*\nstep 30, .* 1 ranks.*step 200, epoch 1, .* [0-5]\.",
     "images.py": r"It sees: red green blue yellow",
     "speech.py": r"'HORSE', 'CAT', 'OX'",
@@ -127,13 +128,22 @@ def load(name):
     return importlib.import_module(name)
 
 
+def docstrings_of(module, names):
+    """From the source, since `doctest` passes over whatever has a public `__module__`."""
+    kinds = ast.Module | ast.ClassDef | ast.FunctionDef
+    for node in ast.walk(ast.parse(inspect.getsource(module))):
+        if isinstance(node, kinds) and (text := ast.get_docstring(node)):
+            name, line = getattr(node, "name", module.__name__), node.body[0].lineno
+            yield doctest.DocTestParser().get_doctest(text, names, name, module.__file__, line)
+
+
 @pytest.mark.parametrize("name", modules_with(">>>"))
 def test_the_docstrings_of_a_module_are_true(name):
     """They may use the package's public names, `np` and two tokenizers without importing them."""
     names = {public: getattr(fastcollate, public) for public in fastcollate.__all__}
     names |= {"np": np, "tokenizer": shared("bert"), "t5_tokenizer": shared("t5")}
     module, runner = load(name), doctest.DocTestRunner(verbose=False)
-    for test in doctest.DocTestFinder().find(module, globs=names | vars(module)):
+    for test in docstrings_of(module, names | vars(module)):
         if not missing_for(test.docstring or ""):
             runner.run(test)
     if runner.tries == 0:
@@ -163,7 +173,7 @@ def test_every_public_method_has_a_docstring(name):
         f"{kind.__name__}.{method}"
         for public in classes
         for kind in public.__mro__
-        if kind.__module__.startswith("fastcollate.")
+        if kind.__module__.startswith("fastcollate")
         for method, value in vars(kind).items()
         if not method.startswith("_")
         and (inspect.isfunction(value) or isinstance(value, property))

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastcollate.collation.draws import Draws
-from fastcollate.collation.joining import Boundaries
-from fastcollate.collation.masking import Masking
-from fastcollate.collation.pad_options import PadOptions, Task, Width
-from fastcollate.collation.vocabulary import Vocabulary
+from fastcollate.base.protocols import Array, Cell, Column, Columns, Framework, Rows
 from fastcollate.collators.infilling import Infilling
+from fastcollate.collators.shared.draws import Draws
+from fastcollate.collators.shared.joining import Boundaries
+from fastcollate.collators.shared.masking import Masking
+from fastcollate.collators.shared.pad_options import PadOptions, Task, Width
+from fastcollate.collators.shared.vocabulary import Vocabulary
 from fastcollate.collators.spans import Spans
-from fastcollate.protocols import Array, Cell, Column, Columns, Framework, Rows
 
 __version__: str
 READS_INTEGERS_DIRECTLY: bool

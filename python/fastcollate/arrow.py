@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TypeVar, cast
 
-from fastcollate.sources.arrow import ArrowSource, arrow_source, in_place
-from fastcollate.sources.arrow_rows import ArrowRows
+from fastcollate.collators.inputs.arrow_rows import ArrowRows
+from fastcollate.collators.inputs.arrow_tables import ArrowSource, arrow_source, in_place
 
 __all__ = ["ArrowRows", "ArrowSource", "arrow_source", "in_place", "zero_copy"]
 
@@ -24,6 +24,6 @@ def zero_copy(dataset: DatasetT) -> DatasetT:
     >>> collator(data.__getitems__([1, 0])).input_ids.tolist()
     [[9, 0], [7, 8]]
     """
-    from fastcollate.sources.zero_copy import convert
+    from fastcollate.data.sources.zero_copy import convert
 
     return cast(DatasetT, convert(dataset))

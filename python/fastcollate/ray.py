@@ -6,7 +6,7 @@ from typing import Any
 
 from ray.data.collate_fn import ArrowBatchCollateFn
 
-from fastcollate.protocols import ArrowTable, CollateFn
+from fastcollate.base.protocols import ArrowTable, CollateFn
 
 __all__ = ["ArrowCollate"]
 

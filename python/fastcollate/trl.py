@@ -14,15 +14,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from fastcollate import _native, frameworks
-from fastcollate.collation import causal
-from fastcollate.collation.base import Collator, move_last
-from fastcollate.collation.joining import Boundaries
-from fastcollate.collation.needs import PREFERENCE, REWARD, UNPAIRED, Answers, Needs
-from fastcollate.collation.notices import MASK_THE_PADDING, PROMPT_MASKS, TOKENIZE_AGAIN
-from fastcollate.collation.pad_options import Task, joined_options
-from fastcollate.errors import RowError
-from fastcollate.options import count
-from fastcollate.protocols import Column, Columns, Framework, Rows
+from fastcollate.base.arguments import count
+from fastcollate.base.errors import RowError
+from fastcollate.base.protocols import Column, Columns, Framework, Rows
+from fastcollate.collators.shared import causal_labels
+from fastcollate.collators.shared.collator import Collator, move_last
+from fastcollate.collators.shared.joining import Boundaries
+from fastcollate.collators.shared.pad_options import Task, joined_options
+from fastcollate.collators.shared.reporter import MASK_THE_PADDING, PROMPT_MASKS, TOKENIZE_AGAIN
+from fastcollate.collators.shared.spec import PREFERENCE, REWARD, UNPAIRED, Answers, CollatorSpec
 
 __all__ = [
     "DataCollatorForLanguageModeling",
@@ -60,9 +60,9 @@ class DataCollatorForLanguageModeling(Collator):
     pad_to_multiple_of: int | None = None
     return_tensors: str = "pt"
 
-    def _needs(self) -> Needs:
+    def _collator_spec(self) -> CollatorSpec:
         width = (True, None, None, _multiple(self.pad_to_multiple_of))
-        return Needs(
+        return CollatorSpec(
             "packed" if self.padding_free else "padded",
             reads=("seq_lengths",),
             width=width,
@@ -78,7 +78,7 @@ class DataCollatorForLanguageModeling(Collator):
         if (notes := placed.notes) is not None:
             self._report(notes, has_labels=columns.get("labels") is not None)
         has_boundaries = self.padding_free or placed.has_packs
-        causal.label_joined(placed, -100 if has_boundaries else None)
+        causal_labels.label_joined(placed, -100 if has_boundaries else None)
         move_last(columns, "labels")
         padding = _PADDING_AND_POSITIONS if self.return_position_ids else _PADDING
         _native.add_boundaries(placed, _BETWEEN_DOCUMENTS if has_boundaries else padding, framework)
@@ -133,7 +133,7 @@ class DataCollatorForPreference(Collator):
     pad_to_multiple_of: int | None = None
     return_tensors: str = "pt"
 
-    def _needs(self) -> Needs:
+    def _collator_spec(self) -> CollatorSpec:
         return _needs_of(PREFERENCE, self.pad_to_multiple_of, self.max_length)
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
@@ -166,7 +166,7 @@ class DataCollatorForReward(Collator):
     pad_to_multiple_of: int | None = None
     return_tensors: str = "pt"
 
-    def _needs(self) -> Needs:
+    def _collator_spec(self) -> CollatorSpec:
         return _needs_of(REWARD, self.pad_to_multiple_of, None)
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
@@ -193,7 +193,7 @@ class DataCollatorForUnpairedPreference(Collator):
     pad_to_multiple_of: int | None = None
     return_tensors: str = "pt"
 
-    def _needs(self) -> Needs:
+    def _collator_spec(self) -> CollatorSpec:
         return _needs_of(UNPAIRED, self.pad_to_multiple_of, self.max_length)
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
@@ -204,9 +204,11 @@ class DataCollatorForUnpairedPreference(Collator):
         )
 
 
-def _needs_of(answers: Answers, multiple: int | None, max_length: int | None) -> Needs:
+def _needs_of(answers: Answers, multiple: int | None, max_length: int | None) -> CollatorSpec:
     cut = None if max_length is None else count("max_length", max_length)
-    return Needs("padded", width=(True, None, None, _multiple(multiple)), cut=cut, answers=answers)
+    return CollatorSpec(
+        "padded", width=(True, None, None, _multiple(multiple)), cut=cut, answers=answers
+    )
 
 
 def _reported(placed: _native.Placed, collator: Collator) -> Columns:

@@ -18,9 +18,9 @@ def with_attention(model, attention):
     return model
 
 
-@pytest.mark.parametrize("way", ["split", "join", "prefix", "sparse"])
+@pytest.mark.parametrize("method", ["split", "join", "prefix", "sparse"])
 @pytest.mark.parametrize("attention", ATTENTIONS)
-def test_each_way_trains_alike(way, attention, tmp_path):
+def test_each_method_trains_alike(method, attention, tmp_path):
     from compacting import assert_same_run, both, trainer_of
 
     def make():
@@ -28,7 +28,7 @@ def test_each_way_trains_alike(way, attention, tmp_path):
         with_attention(trainer.model, attention)
         return trainer
 
-    assert_same_run(*both(make, way), tolerance=5e-3)
+    assert_same_run(*both(make, method), tolerance=5e-3)
 
 
 @pytest.mark.parametrize("padding", ["right", "left", "holes", "none"])
@@ -51,7 +51,7 @@ def test_in_bfloat16_the_error_is_that_of_stock(head, family, attention, padding
 
 def test_torchs_variable_length_kernel_passes_its_proof(monkeypatch):
     from families import batch_of, build
-    from fastcollate.compaction import kernel_check, kernels
+    from fastcollate.model.compaction import kernel_check, kernels
     from steps import forced_step
 
     if kernels.varlen_function() is None or torch.cuda.get_device_capability() < (8, 0):

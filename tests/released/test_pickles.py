@@ -1,4 +1,4 @@
-"""What the first release pickled loads, and works in full though it lacks any later field."""
+"""What each release pickled loads, and works in full though it lacks any later field."""
 
 import copy
 import dataclasses

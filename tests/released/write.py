@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 
 import fastcollate as fc
-from released import caches, checkpoints, loaders, masks, pickles
+from released import caches, checkpoints, loaders, masks, objects, pickles
 from released.inputs import Tokenizer
 from released.stored import FOLDER, spelled
 
@@ -128,6 +128,7 @@ if __name__ == "__main__":
     warnings.filterwarnings("ignore", ".*(returns no attention_mask|of the rows over)")
     write_masks()
     write_pickles()
+    objects.write(FOLDER)
     write_loaders()
     write_checkpoints()
     write_caches()

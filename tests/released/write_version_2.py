@@ -8,7 +8,7 @@ import pickle
 import torch
 
 import fastcollate as fc
-from released import pickles, version_2
+from released import objects, pickles, version_2
 from released.inputs import Tokenizer
 from released.stored import FOLDER_2
 from released.write import state_in_second_epoch, write_checkpoints, write_json
@@ -50,5 +50,6 @@ def loader_results(case):
 if __name__ == "__main__":
     FOLDER_2.mkdir()
     write_pickles()
+    objects.write(FOLDER_2)
     write_json("loaders", {case: loader_results(case) for case in version_2.LOADER_CASES}, FOLDER_2)
     write_checkpoints(FOLDER_2)

@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from fastcollate import _native
-from fastcollate.packing.packs import Packs
-from fastcollate.packing.rows import Rows
-from fastcollate.packing.settings import Settings
+from fastcollate.data.packing.pack_settings import Settings
+from fastcollate.data.packing.packs import Packs
+from fastcollate.data.packing.unpacked_rows import Rows
 from robustness import naive
 from robustness.collators import make
 from robustness.containers import dtype_for, laid_out, leaves

@@ -8,7 +8,7 @@ from transformers.data import data_collator as stock
 
 import fastcollate
 from fastcollate import attach, check_packing, pack_dataset
-from fastcollate.sources.arrow import DatasetSource
+from fastcollate.collators.inputs.arrow_tables import DatasetSource
 from reference import assert_same
 from trainers import build, losses, masking, row_numbers, rows, tokenizer, watch
 

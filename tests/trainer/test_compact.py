@@ -39,9 +39,11 @@ from trainers import IS_5, build, model, tokenizer, weights
 pytestmark = pytest.mark.filterwarnings("ignore:.gradient_checkpointing:FutureWarning")
 
 
-@pytest.mark.parametrize(("job", "way"), [(job, way) for job in JOBS for way in JOBS[job][4]])
-def test_each_way_trains_alike(job, way, tmp_path):
-    assert_same_run(*both(partial(trainer_of, job, tmp_path), way))
+@pytest.mark.parametrize(
+    ("job", "method"), [(job, method) for job in JOBS for method in JOBS[job][4]]
+)
+def test_each_method_trains_alike(job, method, tmp_path):
+    assert_same_run(*both(partial(trainer_of, job, tmp_path), method))
 
 
 @pytest.mark.parametrize("job", JOBS)
@@ -66,9 +68,9 @@ SETTINGS = {
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
-@pytest.mark.parametrize("way", JOBS["chat"][4])
-def test_settings_of_the_trainer(setting, way, tmp_path):
-    assert_same_run(*both(partial(trainer_of, "chat", tmp_path, **SETTINGS[setting]), way))
+@pytest.mark.parametrize("method", JOBS["chat"][4])
+def test_settings_of_the_trainer(setting, method, tmp_path):
+    assert_same_run(*both(partial(trainer_of, "chat", tmp_path, **SETTINGS[setting]), method))
 
 
 @pytest.mark.parametrize("job", ["chat", "T5"])
@@ -81,16 +83,16 @@ def test_label_smoothing(job, tmp_path):
     assert_same_run(*both(make, "split"))
 
 
-@pytest.mark.parametrize("way", JOBS["chat"][4])
-def test_mixed_precision(way, tmp_path):
+@pytest.mark.parametrize("method", JOBS["chat"][4])
+def test_mixed_precision(method, tmp_path):
     # transformers 4 keeps the setting in the environment.
     with mock.patch.dict(os.environ):
-        found, expected = both(partial(trainer_of, "chat", tmp_path, bf16=True), way)
+        found, expected = both(partial(trainer_of, "chat", tmp_path, bf16=True), method)
     assert_same_run(found, expected, tolerance=2e-3)
 
 
-@pytest.mark.parametrize("way", JOBS["chat"][4])
-def test_lora_with_checkpointing(way, tmp_path):
+@pytest.mark.parametrize("method", JOBS["chat"][4])
+def test_lora_with_checkpointing(method, tmp_path):
     peft = pytest.importorskip("peft", exc_type=ImportError)
 
     def make():
@@ -100,14 +102,14 @@ def test_lora_with_checkpointing(way, tmp_path):
             tmp_path, adapted, replies(), uneven(**CHAT), **STEPS | SETTINGS["checkpointing"]
         )
 
-    found, expected = both(make, way)
+    found, expected = both(make, method)
     assert_same_run(found, expected)
     assert not np.array_equal(found[0], weights(make()))
 
 
 @pytest.mark.parametrize("name", ["LlamaForCausalLM", "GPT2LMHeadModel"])
-@pytest.mark.parametrize("way", ["split", "join", "prefix", "sparse"])
-def test_padding_on_the_left_keeps_each_token_its_position(name, way, tmp_path):
+@pytest.mark.parametrize("method", ["split", "join", "prefix", "sparse"])
+def test_padding_on_the_left_keeps_each_token_its_position(name, method, tmp_path):
     left = copy.deepcopy(tokenizer())
     left.padding_side = "left"
 
@@ -117,7 +119,9 @@ def test_padding_on_the_left_keeps_each_token_its_position(name, way, tmp_path):
         )
 
     # A split leaves each token in its column, so it can cut only on the right.
-    assert_same_run(*both(make, way), less_work=way == "sparse" or (IS_5 and way != "split"))
+    assert_same_run(
+        *both(make, method), less_work=method == "sparse" or (IS_5 and method != "split")
+    )
 
 
 def test_flash_attention_gets_one_line_and_its_offsets(tmp_path, monkeypatch):
@@ -154,10 +158,10 @@ def test_a_users_collator_is_kept(collator, is_stream, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("budget", "way"), [({"max_tokens": 300}, "split"), ({"pack": 128}, "sparse")]
+    ("budget", "method"), [({"max_tokens": 300}, "split"), ({"pack": 128}, "sparse")]
 )
-def test_a_budget_may_be_compacted_too(budget, way, tmp_path):
-    runs = [fc.attach(trainer_of("chat", tmp_path), **budget, compact=x) for x in (way, False)]
+def test_a_budget_may_be_compacted_too(budget, method, tmp_path):
+    runs = [fc.attach(trainer_of("chat", tmp_path), **budget, compact=x) for x in (method, False)]
     assert_same_run(*map(trained, runs))
 
 
@@ -239,10 +243,10 @@ def test_the_trainer_and_its_model_are_freed_at_once(tmp_path):
 
 
 @pytest.mark.parametrize("job", JOBS)
-@pytest.mark.parametrize("way", ["split", "prefix"])
-def test_predictions_keep_their_shape_and_order(way, job, tmp_path):
+@pytest.mark.parametrize("method", ["split", "prefix"])
+def test_predictions_keep_their_shape_and_order(method, job, tmp_path):
     found = []
-    for compact in (way, False):
+    for compact in (method, False):
         trainer = fc.attach(trainer_of(job, tmp_path), compact=compact)
         data = uneven(8, **JOBS[job][3])
         trainer.predict(data)

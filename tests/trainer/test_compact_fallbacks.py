@@ -31,11 +31,11 @@ from trainers import IS_5, build, tokenizer
 def refused(tmp_path, caplog):
     """Trains with one way, which must be left out. Gives the line that was logged."""
 
-    def run(make_model, collator, data, way, **options):
+    def run(make_model, collator, data, method, **options):
         caplog.clear()
         with caplog.at_level(logging.INFO, "fastcollate"):
             found = both(
-                lambda: build(tmp_path, make_model(), collator, data, **STEPS | options), way
+                lambda: build(tmp_path, make_model(), collator, data, **STEPS | options), method
             )
         assert_same_run(*found, less_work=False)
         (record,) = [record for record in caplog.records if record.name == "fastcollate"]
@@ -57,14 +57,14 @@ class InBatchNegatives(transformers.Trainer):
         return functional.cross_entropy(scores, torch.arange(len(ids)))
 
 
-@pytest.mark.parametrize("way", ["split", "join"])
-def test_in_batch_negatives_still_see_the_whole_batch(way, tmp_path):
+@pytest.mark.parametrize("method", ["split", "join"])
+def test_in_batch_negatives_still_see_the_whole_batch(method, tmp_path):
     def make():
         return build(
             tmp_path, sharp("BertModel"), padding(), uneven(), kind=InBatchNegatives, **STEPS
         )
 
-    trainer = fc.attach(make(), compact=way)
+    trainer = fc.attach(make(), compact=method)
     assert_same_run(trained(trainer), trained(make()))
     assert [entry["calls"] for entry in trainer.state.log_history if "calls" in entry] == [1, 2]
 
@@ -90,28 +90,28 @@ def test_batch_norm_in_the_head_is_exact_and_keeps_its_statistics(tmp_path):
     torch.testing.assert_close(ours.model.dropout.state_dict(), theirs.model.dropout.state_dict())
 
 
-@pytest.mark.parametrize("way", ["split", "join"])
+@pytest.mark.parametrize("method", ["split", "join"])
 @pytest.mark.parametrize(
     ("norm", "why"),
     [(lambda: NormalizedTokens(16), "batch norm in"), (CenteredTokens, "output differs from")],
 )
-def test_a_stack_that_couples_rows_gets_the_plain_batch(norm, why, way, refused):
+def test_a_stack_that_couples_rows_gets_the_plain_batch(norm, why, method, refused):
     def make():
         made = model_of("classes")
         made.bert.embeddings.LayerNorm = norm()
         return made
 
-    assert why in refused(make, padding(), uneven(**CLASSES), way)
+    assert why in refused(make, padding(), uneven(**CLASSES), method)
 
 
-@pytest.mark.parametrize("way", ["split", "join", "prefix", "sparse"])
-def test_a_routers_auxiliary_loss_is_exact(way, tmp_path):
+@pytest.mark.parametrize("method", ["split", "join", "prefix", "sparse"])
+def test_a_routers_auxiliary_loss_is_exact(method, tmp_path):
     def make():
         options = {"num_key_value_heads": 2, "num_local_experts": 4, "router_aux_loss_coef": 1.0}
         made = sharp("MixtralForCausalLM", **options, output_router_logits=True)
         return build(tmp_path, made, replies(), uneven(**CHAT), **STEPS)
 
-    assert_same_run(*both(make, way))
+    assert_same_run(*both(make, method))
 
 
 def windowed():
@@ -125,10 +125,12 @@ def hybrid():
     return sharp("Lfm2ForCausalLM", num_key_value_heads=2, block_multiple_of=8, **layers)
 
 
-@pytest.mark.parametrize("way", ["split", "join", "prefix"])
+@pytest.mark.parametrize("method", ["split", "join", "prefix"])
 @pytest.mark.parametrize("make", [windowed, hybrid])
-def test_windows_and_hybrid_models_train_alike(make, way, tmp_path):
-    assert_same_run(*both(lambda: build(tmp_path, make(), replies(), uneven(**CHAT), **STEPS), way))
+def test_windows_and_hybrid_models_train_alike(make, method, tmp_path):
+    assert_same_run(
+        *both(lambda: build(tmp_path, make(), replies(), uneven(**CHAT), **STEPS), method)
+    )
 
 
 def later(first, then, **columns):
@@ -144,7 +146,7 @@ def dynamic_rope():
     return sharp("LlamaForCausalLM", max_position_embeddings=32, rope_scaling=rope)
 
 
-@pytest.mark.parametrize("way", ["split", "join", "prefix"])
+@pytest.mark.parametrize("method", ["split", "join", "prefix"])
 @pytest.mark.parametrize(
     ("make", "collator", "columns"),
     [
@@ -153,10 +155,10 @@ def dynamic_rope():
         (dynamic_rope, replies, CHAT),
     ],
 )
-def test_a_later_batch_may_pass_the_window_or_the_rope(make, collator, columns, way, tmp_path):
+def test_a_later_batch_may_pass_the_window_or_the_rope(make, collator, columns, method, tmp_path):
     data = later(9, 90, **columns)
-    runs = both(lambda: build(tmp_path, make(), collator(), data, **STEPS, max_steps=2), way)
-    is_whole = make is dynamic_rope and (way == "split" or not IS_5)
+    runs = both(lambda: build(tmp_path, make(), collator(), data, **STEPS, max_steps=2), method)
+    is_whole = make is dynamic_rope and (method == "split" or not IS_5)
     assert_same_run(*runs, less_work=not is_whole)
 
 
@@ -186,10 +188,10 @@ def test_labels_on_padding_are_still_learned(tmp_path):
     assert_same_run(trained(fc.attach(make(), compact="split")), trained(make()))
 
 
-@pytest.mark.parametrize("way", ["join", "prefix", "sparse"])
-def test_neftune_keeps_its_noise(way, tmp_path):
-    runs = both(lambda: trainer_of("chat", tmp_path, neftune_noise_alpha=5.0), way)
-    assert_same_run(*runs, less_work=IS_5 or way == "sparse")
+@pytest.mark.parametrize("method", ["join", "prefix", "sparse"])
+def test_neftune_keeps_its_noise(method, tmp_path):
+    runs = both(lambda: trainer_of("chat", tmp_path, neftune_noise_alpha=5.0), method)
+    assert_same_run(*runs, less_work=IS_5 or method == "sparse")
 
 
 class ReadsLogits(transformers.Trainer):

@@ -28,7 +28,7 @@ STREAMS = {"dataset": lambda data: data.to_iterable_dataset(), "read once": Read
 @pytest.mark.parametrize("stream", STREAMS)
 @pytest.mark.parametrize("run", ["max_tokens", "pack"])
 def test_a_stream_gives_each_row_once_within_the_budget(run, stream, tmp_path, monkeypatch):
-    monkeypatch.setattr("fastcollate.sources.previewed._FIRST_ROWS", 10)
+    monkeypatch.setattr("fastcollate.data.sources.previewed._FIRST_ROWS", 10)
     name, collator, budget = RUNS[run]
     data = STREAMS[stream](rows(40, note=lambda _: "for no model"))
     trainer = attach(

@@ -24,7 +24,7 @@ from compacting import (
     uneven,
 )
 from fastcollate import attach, profile
-from fastcollate.trainer.measured_step import MeasuredStep
+from fastcollate.trainer.profiling.measured_step import MeasuredStep
 from flash import use_flash
 from trainers import build, model, needs_5, tokenizer
 
@@ -34,8 +34,12 @@ def test_the_shares_are_those_of_the_batches(tmp_path):
     found = profile(trainer_of("chat", tmp_path, rows))
     assert (found.padding, found.unlabelled) == (0.5, 0.75)
     assert list(found.ways) == ["split", "join", "prefix", "sparse"]
-    for way in found.ways.values():
-        assert (way.speedup > 0, way.gradient_difference < 1e-4, way.problem) == (True, True, None)
+    for method in found.ways.values():
+        assert (method.speedup > 0, method.gradient_difference < 1e-4, method.problem) == (
+            True,
+            True,
+            None,
+        )
     assert str(found).endswith(found.call)
     assert "Padding                  50% of the positions" in str(found)
 

@@ -223,6 +223,6 @@ def test_prompt_tuning_is_advised_to_pad(tmp_path):
     tuned = peft.get_peft_model(model("LlamaForCausalLM"), config)
     collator = fastcollate.DataCollatorForLanguageModeling(tokenizer(), mlm=False)
     trainer = build(tmp_path, tuned, collator, rows(), max_steps=1)
-    with pytest.raises(ValueError, match="Pad its rows.* pass max_tokens in place of pack"):
+    with pytest.raises(ValueError, match=r"Pad its rows.* pass max_tokens in place of pack"):
         attach(trainer, pack=64)
     assert attach(trainer, max_tokens=64).train().global_step == 1

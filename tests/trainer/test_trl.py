@@ -147,11 +147,11 @@ COMPACTED = {
 }
 
 
-@pytest.mark.parametrize("way", ["split", "join", "prefix", "sparse", True])
+@pytest.mark.parametrize("method", ["split", "join", "prefix", "sparse", True])
 @pytest.mark.parametrize("run", COMPACTED)
-def test_compact_keeps_the_weights_and_every_metric(run, way, tmp_path, monkeypatch):
+def test_compact_keeps_the_weights_and_every_metric(run, method, tmp_path, monkeypatch):
     kind, rows, options = COMPACTED[run]
-    if kind == "Reward" and way in ("sparse", True):
+    if kind == "Reward" and method in ("sparse", True):
         pytest.skip("it has no logits to skip, and is too small for the cost model to divide")
     options = options | DESCENT | {"learning_rate": 0.1, "gradient_accumulation_steps": 2}
     # trl's head is no linear layer, so its positions are counted here.
@@ -168,7 +168,9 @@ def test_compact_keeps_the_weights_and_every_metric(run, way, tmp_path, monkeypa
         return *found, work
 
     expected = result(build(kind, tmp_path, rows, **options))
-    assert_same_run(result(attach(build(kind, tmp_path, rows, **options), compact=way)), expected)
+    assert_same_run(
+        result(attach(build(kind, tmp_path, rows, **options), compact=method)), expected
+    )
 
 
 def test_dpo_with_lora_shares_prompts_in_the_reference_too(tmp_path):

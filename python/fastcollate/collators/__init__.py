@@ -1,1 +1,1 @@
-"""The public collators, one to a file. Each is a preset of `fastcollate.collation`."""
+"""The public collators, one to a file. Each is a preset of `fastcollate.collators.shared`."""

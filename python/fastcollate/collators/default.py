@@ -8,13 +8,13 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 
 from fastcollate import _native, frameworks
-from fastcollate.collation.base import Collator
-from fastcollate.collation.needs import Needs
-from fastcollate.collation.notices import Reporter
-from fastcollate.collation.pad_options import field_names
-from fastcollate.errors import RowError
+from fastcollate.base.errors import RowError
+from fastcollate.base.protocols import Cell, Columns, Framework, Rows
+from fastcollate.collators.shared.collator import Collator
+from fastcollate.collators.shared.pad_options import field_names
+from fastcollate.collators.shared.reporter import Reporter
+from fastcollate.collators.shared.spec import CollatorSpec
 from fastcollate.frameworks.batch import Batch
-from fastcollate.protocols import Cell, Columns, Framework, Rows
 
 _PAD_FIRST = "pad the rows, or use DataCollatorWithPadding"
 _IGNORE_PADDING = (
@@ -72,8 +72,8 @@ class DefaultDataCollator(Collator):
     keep_strings: bool = False
     columns: Sequence[str] | None = None
 
-    def _needs(self) -> Needs:
-        return Needs("stacked", fields=self.columns)
+    def _collator_spec(self) -> CollatorSpec:
+        return CollatorSpec("stacked", fields=self.columns)
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
         return _stack(rows, self.columns, framework, self.keep_strings, self)

@@ -9,14 +9,14 @@ from functools import lru_cache
 from typing import Any, Literal
 
 from fastcollate import _native
-from fastcollate.collation import causal, joining
-from fastcollate.collation.needs import Needs
-from fastcollate.collation.notices import MASK_THE_PADDING, PROMPT_MASKS, prompt_notice
-from fastcollate.collation.pad_options import Task, field_names, joined_options
-from fastcollate.collation.vision import IMAGE_BLOCKS, has_image_blocks
+from fastcollate.base.errors import RowError
+from fastcollate.base.protocols import Columns, Framework, Rows
 from fastcollate.collators.default import DefaultDataCollator
-from fastcollate.errors import RowError
-from fastcollate.protocols import Columns, Framework, Rows
+from fastcollate.collators.shared import causal_labels, joining
+from fastcollate.collators.shared.pad_options import Task, field_names, joined_options
+from fastcollate.collators.shared.reporter import MASK_THE_PADDING, PROMPT_MASKS, prompt_notice
+from fastcollate.collators.shared.spec import CollatorSpec
+from fastcollate.collators.shared.vision_family import IMAGE_BLOCKS, has_image_blocks
 
 _KEEP_IT = "Pass keep_columns=[NAME] if it has a value for each token, or else remove it"
 _INSTEAD = "use DataCollatorForVisionLanguage(processor, config=model.config, layout=Packed())"
@@ -81,8 +81,8 @@ class DataCollatorWithFlattening(DefaultDataCollator):
         other.separator_id = separator_id
         return super(DataCollatorWithFlattening, other).__call__(features, return_tensors)
 
-    def _needs(self) -> Needs:
-        return Needs(
+    def _collator_spec(self) -> CollatorSpec:
+        return CollatorSpec(
             "packed",
             fields=self.columns,
             reads=(*self.keep_columns, *([] if self.loss_mask is None else [self.loss_mask])),
@@ -105,7 +105,7 @@ class DataCollatorWithFlattening(DefaultDataCollator):
                 )
         if not placed.took_fast_path and placed.entries:
             self._warn_of_images(placed)
-        causal.label_joined(placed, self.separator_id, loss_mask)
+        causal_labels.label_joined(placed, self.separator_id, loss_mask)
         if (notes := placed.notes) is not None:
             self._report_padding(notes, MASK_THE_PADDING)
             self._report_dropped(notes.dropped, _KEEP_IT)

@@ -7,18 +7,18 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import NamedTuple
 
 from fastcollate import _native
-from fastcollate.collation import causal, joining
-from fastcollate.collation.draws import Draws
-from fastcollate.collation.needs import Needs
-from fastcollate.collation.notices import PROMPT_MASKS, REMOVE_PADDING
-from fastcollate.collation.objective import RandomCollator, trimmed, widen
-from fastcollate.collation.packed import Packed, checked
-from fastcollate.collation.pad_options import LONGEST, Task
-from fastcollate.collation.traits import eos_id_of
-from fastcollate.collation.vocabulary import id_of
-from fastcollate.errors import RowError
-from fastcollate.options import bounded
-from fastcollate.protocols import Columns, Framework, Rows, TextTokenizer
+from fastcollate.base.arguments import bounded
+from fastcollate.base.errors import RowError
+from fastcollate.base.protocols import Columns, Framework, Rows, TextTokenizer
+from fastcollate.collators.shared import causal_labels, joining
+from fastcollate.collators.shared.draws import Draws
+from fastcollate.collators.shared.objective import RandomCollator, trimmed, widen
+from fastcollate.collators.shared.packed import Packed, checked
+from fastcollate.collators.shared.pad_options import LONGEST, Task
+from fastcollate.collators.shared.reporter import PROMPT_MASKS, REMOVE_PADDING
+from fastcollate.collators.shared.spec import CollatorSpec
+from fastcollate.collators.shared.tokenizer_fields import eos_id_of
+from fastcollate.collators.shared.vocabulary import id_of
 
 _TASK = Task("per token", has_objective=True, only=("labels",), is_long=True, reports_dropped=True)
 _CODE_LLAMA, _CODE_LLAMA_END = ("▁<PRE>", "▁<SUF>", "▁<MID>"), "▁<EOT>"
@@ -177,10 +177,10 @@ class DataCollatorForFillInTheMiddle(RandomCollator):
     def _packed(self) -> Packed | None:
         return checked(self.layout)
 
-    def _needs(self) -> Needs:
+    def _collator_spec(self) -> CollatorSpec:
         added = 3 + (self.end_token is not None) if self.fim_rate else 0
-        needs = replace(super()._needs(), added_tokens=added, objective="causal")
-        return replace(needs, trains_on_prompt="unless labelled")
+        spec = replace(super()._collator_spec(), added_tokens=added, objective="causal")
+        return replace(spec, trains_on_prompt="unless labelled")
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
         infilling, layout = self._infilling(), self._pad_options()
@@ -199,7 +199,7 @@ class DataCollatorForFillInTheMiddle(RandomCollator):
             made.append(placed)
 
         self._with_draws(framework, reorder)
-        causal.label_joined(made[0], None if self.layout is None else -100)
+        causal_labels.label_joined(made[0], None if self.layout is None else -100)
         if self.layout is not None:
             joining.add_boundaries(made[0], self.layout, framework)
         return made[0].columns

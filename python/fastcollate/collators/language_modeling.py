@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from fastcollate import _native, frameworks
-from fastcollate.collation import causal, joining
-from fastcollate.collation.masking import WORD_COLUMNS, Masking, masking_of, replacement
-from fastcollate.collation.needs import Needs
-from fastcollate.collation.objective import RandomCollator, widen
-from fastcollate.collation.packed import Packed, checked
-from fastcollate.collation.pad_options import Task
-from fastcollate.protocols import Array, Column, Columns, Framework, PadValues, Rows, Tokenizer
+from fastcollate.base.protocols import Array, Column, Columns, Framework, PadValues, Rows, Tokenizer
+from fastcollate.collators.shared import causal_labels, joining
+from fastcollate.collators.shared.masking import WORD_COLUMNS, Masking, masking_of, replacement
+from fastcollate.collators.shared.objective import RandomCollator, widen
+from fastcollate.collators.shared.packed import Packed, checked
+from fastcollate.collators.shared.pad_options import Task
+from fastcollate.collators.shared.spec import CollatorSpec
 
 # transformers 4.57 masks in int64 for TensorFlow, and leaves the other columns in int32.
 _MASKING = Task("replaced", has_objective=True, is_long=True)
@@ -94,14 +94,14 @@ class DataCollatorForLanguageModeling(RandomCollator):
     def _packed(self) -> Packed | None:
         return None if self.layout is None else checked(self.layout)
 
-    def _needs(self) -> Needs:
+    def _collator_spec(self) -> CollatorSpec:
         if self.mlm:
             reads = ("special_tokens_mask", *(WORD_COLUMNS if self.whole_word_mask else ()))
-            return replace(super()._needs(), reads=reads, objective="masked")
-        needs = replace(super()._needs(), objective="causal")
+            return replace(super()._collator_spec(), reads=reads, objective="masked")
+        spec = replace(super()._collator_spec(), objective="causal")
         if self.loss_mask is not None:
-            return replace(needs, reads=(self.loss_mask,))
-        return replace(needs, trains_on_prompt="unless labelled" if self.keep_labels else "always")
+            return replace(spec, reads=(self.loss_mask,))
+        return replace(spec, trains_on_prompt="unless labelled" if self.keep_labels else "always")
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
         options, layout = self._pad_options(self.pad_values, self.loss_mask), self.layout
@@ -112,7 +112,7 @@ class DataCollatorForLanguageModeling(RandomCollator):
         narrow = widen(columns, framework)
         if not self.mlm:
             pad_id = None if self.keep_eos else options.pad_id
-            causal.label(placed, pad_id, keeps, self.loss_mask, self)
+            causal_labels.label(placed, pad_id, keeps, self.loss_mask, self)
         elif hook := self._overridden_hook(
             framework, DataCollatorForLanguageModeling, self.whole_word_mask
         ):

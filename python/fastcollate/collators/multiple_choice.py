@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 
 from fastcollate import _native
-from fastcollate.collation import own_pad
-from fastcollate.collation.base import move_last
-from fastcollate.collation.needs import Needs
-from fastcollate.collation.pad_options import Padding, PadOptions
-from fastcollate.collation.padder import PaddingCollator, report
-from fastcollate.errors import RowError
-from fastcollate.protocols import Columns, Framework, PadValues, Rows, Tokenizer
+from fastcollate.base.errors import RowError
+from fastcollate.base.protocols import Columns, Framework, PadValues, Rows, Tokenizer
+from fastcollate.collators.shared import custom_pad
+from fastcollate.collators.shared.collator import move_last
+from fastcollate.collators.shared.pad_options import Padding, PadOptions
+from fastcollate.collators.shared.padder import PaddingCollator, report
+from fastcollate.collators.shared.spec import CollatorSpec
 
 
 @dataclass
@@ -37,12 +37,12 @@ class DataCollatorForMultipleChoice(PaddingCollator):
     remove_padding: bool = False
     concatenate: Sequence[str] = ()
 
-    def _needs(self) -> Needs:
-        return replace(super()._needs(), has_choices=True)
+    def _collator_spec(self) -> CollatorSpec:
+        return replace(super()._collator_spec(), has_choices=True)
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
         options = self._pad_options()
-        if own_pad.is_overridden(self.tokenizer):
+        if custom_pad.is_overridden(self.tokenizer):
             columns = self._pad_own_way(rows, options, framework)
         else:
             placed = _native.place_choices(rows, options, framework)
@@ -69,7 +69,7 @@ class DataCollatorForMultipleChoice(PaddingCollator):
                 if len(cell) != count:
                     raise RowError(f"{len(cell)} of {count} choices", row, name)
         choices = {name: [one for cell in cells for one in cell] for name, cells in nested.items()}
-        padded = own_pad.pad_rows(self.tokenizer, choices, options, framework).columns
+        padded = custom_pad.pad_rows(self.tokenizer, choices, options, framework).columns
         grouped = {
             name: column.reshape(-1, count, *column.shape[1:] or [1])
             if hasattr(column, "shape")

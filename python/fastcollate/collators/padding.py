@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 
-from fastcollate.collation import groups
-from fastcollate.collation.needs import Needs
-from fastcollate.collation.pad_options import Padding
-from fastcollate.collation.padder import PaddingCollator
+from fastcollate.base.protocols import Columns, Framework, PadValues, Rows, Tokenizer
+from fastcollate.collators.pad_functions import pad_as_given
+from fastcollate.collators.shared import groups
+from fastcollate.collators.shared.pad_options import Padding
+from fastcollate.collators.shared.padder import PaddingCollator
+from fastcollate.collators.shared.spec import CollatorSpec
 from fastcollate.frameworks.batch import Batch
-from fastcollate.padding import pad_as_given
-from fastcollate.protocols import Columns, Framework, PadValues, Rows, Tokenizer
 
 
 @dataclass
@@ -54,8 +54,8 @@ class DataCollatorWithPadding(PaddingCollator):
             return groups.as_lists(self._columns(rows, "np"))
         return _name_labels(pad_as_given(self.tokenizer, rows, options, self))
 
-    def _needs(self) -> Needs:
-        return replace(super()._needs(), has_groups=True)
+    def _collator_spec(self) -> CollatorSpec:
+        return replace(super()._collator_spec(), has_groups=True)
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
         options = self._pad_options()

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 
 from fastcollate import _native, frameworks
-from fastcollate.collation.masking import mask_id
-from fastcollate.collation.needs import Needs
-from fastcollate.collation.objective import RandomCollator, long_of
-from fastcollate.collation.packed import refuse
-from fastcollate.collation.pad_options import Task
-from fastcollate.errors import RowError
-from fastcollate.options import count, probability
-from fastcollate.protocols import Column, Columns, Framework, Rows, Tokenizer
+from fastcollate.base.arguments import count, probability
+from fastcollate.base.errors import RowError
+from fastcollate.base.protocols import Column, Columns, Framework, Rows, Tokenizer
+from fastcollate.collators.shared.masking import mask_id
+from fastcollate.collators.shared.objective import RandomCollator, long_of
+from fastcollate.collators.shared.packed import refuse
+from fastcollate.collators.shared.pad_options import Task
+from fastcollate.collators.shared.spec import CollatorSpec
 
 _COLUMNS = ("input_ids", "perm_mask", "target_mapping", "labels")
 _TASK = Task(has_objective=True, only=(), is_long=True)
@@ -47,8 +47,8 @@ class DataCollatorForPermutationLanguageModeling(RandomCollator):
     def _packed(self) -> None:
         refuse(self.layout, "XLNet takes no boundaries between documents")
 
-    def _needs(self) -> Needs:
-        return replace(super()._needs(), objective="masked")
+    def _collator_spec(self) -> CollatorSpec:
+        return replace(super()._collator_spec(), objective="masked")
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
         placed = self._placed(rows, self._pad_options(), framework, _TASK)

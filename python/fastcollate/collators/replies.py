@@ -7,16 +7,16 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import cast
 
 from fastcollate import _native
-from fastcollate.collation import joining
-from fastcollate.collation.needs import Needs
-from fastcollate.collation.objective import ObjectiveCollator, trimmed, widen
-from fastcollate.collation.packed import Packed, checked
-from fastcollate.collation.pad_options import LONGEST, Task
-from fastcollate.collation.spelling import Speller, marker_of_ids
-from fastcollate.collation.traits import eos_id_of
-from fastcollate.collation.turns import other_turns
-from fastcollate.errors import warn
-from fastcollate.protocols import Columns, Framework, PadValues, Rows, TextTokenizer
+from fastcollate.base.errors import warn
+from fastcollate.base.protocols import Columns, Framework, PadValues, Rows, TextTokenizer
+from fastcollate.collators.shared import joining
+from fastcollate.collators.shared.objective import ObjectiveCollator, trimmed, widen
+from fastcollate.collators.shared.packed import Packed, checked
+from fastcollate.collators.shared.pad_options import LONGEST, Task
+from fastcollate.collators.shared.spec import CollatorSpec
+from fastcollate.collators.shared.spelling import Speller, marker_of_ids
+from fastcollate.collators.shared.tokenizer_fields import eos_id_of
+from fastcollate.collators.shared.turns import other_turns
 
 # Text, or token ids.
 Template = str | Sequence[int]
@@ -89,9 +89,9 @@ class DataCollatorForCompletionOnlyLM(ObjectiveCollator):
             return checked(self.layout)
         return _FOR_FLASH_ATTENTION if self.padding_free else None
 
-    def _needs(self) -> Needs:
-        needs = replace(super()._needs(), objective="causal")
-        return replace(needs, width=LONGEST) if self._packed() is _FOR_FLASH_ATTENTION else needs
+    def _collator_spec(self) -> CollatorSpec:
+        spec = replace(super()._collator_spec(), objective="causal")
+        return replace(spec, width=LONGEST) if self._packed() is _FOR_FLASH_ATTENTION else spec
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
         options, layout = self._pad_options(self.pad_values), self._packed()

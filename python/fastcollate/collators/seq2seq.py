@@ -8,13 +8,13 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from fastcollate import _native, frameworks
-from fastcollate.collation import joining
-from fastcollate.collation.needs import Needs
-from fastcollate.collation.packed import Packed, checked
-from fastcollate.collation.pad_options import Padding, Task
-from fastcollate.collation.padder import PaddingCollator, place
+from fastcollate.base.protocols import Array, Column, Columns, Framework, PadValues, Rows, Tokenizer
+from fastcollate.collators.shared import joining
+from fastcollate.collators.shared.packed import Packed, checked
+from fastcollate.collators.shared.pad_options import Padding, Task
+from fastcollate.collators.shared.padder import PaddingCollator, place
+from fastcollate.collators.shared.spec import CollatorSpec
 from fastcollate.frameworks.batch import Batch
-from fastcollate.protocols import Array, Column, Columns, Framework, PadValues, Rows, Tokenizer
 
 
 @dataclass
@@ -65,9 +65,9 @@ class DataCollatorForSeq2Seq(PaddingCollator):
             )
         return checked(self.layout)
 
-    def _needs(self) -> Needs:
-        needs = replace(super()._needs(), targets=("labels", "label"))
-        return needs if self.layout is None else replace(needs, objective="causal")
+    def _collator_spec(self) -> CollatorSpec:
+        spec = replace(super()._collator_spec(), targets=("labels", "label"))
+        return spec if self.layout is None else replace(spec, objective="causal")
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
         decodes, layout = hasattr(self.model, "prepare_decoder_input_ids_from_labels"), self.layout

@@ -12,15 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastcollate import _native
-from fastcollate.collation.needs import Needs
-from fastcollate.collation.notices import REMOVE_PADDING
-from fastcollate.collation.objective import RandomCollator, trimmed, widen
-from fastcollate.collation.packed import refuse
-from fastcollate.collation.pad_options import Joining, Task, pad_options_of, width_of
-from fastcollate.collation.traits import eos_id_of
-from fastcollate.collation.vocabulary import id_of
-from fastcollate.options import count
-from fastcollate.protocols import Columns, Framework, Rows, TextTokenizer
+from fastcollate.base.arguments import count
+from fastcollate.base.protocols import Columns, Framework, Rows, TextTokenizer
+from fastcollate.collators.shared.objective import RandomCollator, trimmed, widen
+from fastcollate.collators.shared.packed import refuse
+from fastcollate.collators.shared.pad_options import Joining, Task, pad_options_of, width_of
+from fastcollate.collators.shared.reporter import REMOVE_PADDING
+from fastcollate.collators.shared.spec import CollatorSpec
+from fastcollate.collators.shared.tokenizer_fields import eos_id_of
+from fastcollate.collators.shared.vocabulary import id_of
 
 _TASK = Task(has_objective=True, only=())
 
@@ -114,9 +114,11 @@ class DataCollatorForSpanCorruption(RandomCollator):
             )
         return known
 
-    def _needs(self) -> Needs:
+    def _collator_spec(self) -> CollatorSpec:
         added = int(bool(self.append_eos))
-        return replace(super()._needs(), shortens=True, added_tokens=added, objective="masked")
+        return replace(
+            super()._collator_spec(), shortens=True, added_tokens=added, objective="masked"
+        )
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
         tokenizer, (density, mean_span) = self.tokenizer, self._noise()

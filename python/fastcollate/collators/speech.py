@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from fastcollate import _native
-from fastcollate.collation import audio
-from fastcollate.collation.base import move_last
-from fastcollate.collation.needs import Needs
-from fastcollate.collation.notices import REMOVE_PADDING
-from fastcollate.collation.pad_options import ANY, Padding, PadOptions, Task, width_of
-from fastcollate.collation.padder import PaddingCollator
-from fastcollate.collation.parts import Parts, depth
-from fastcollate.collation.traits import pad_roles
-from fastcollate.errors import RowError
-from fastcollate.options import count
-from fastcollate.protocols import Array, Columns, Framework, PadValues, Rows
+from fastcollate.base.arguments import count
+from fastcollate.base.errors import RowError
+from fastcollate.base.protocols import Array, Columns, Framework, PadValues, Rows
+from fastcollate.collators.shared import audio
+from fastcollate.collators.shared.collator import move_last
+from fastcollate.collators.shared.pad_options import ANY, Padding, PadOptions, Task, width_of
+from fastcollate.collators.shared.padder import PaddingCollator
+from fastcollate.collators.shared.parts import Parts, depth
+from fastcollate.collators.shared.reporter import REMOVE_PADDING
+from fastcollate.collators.shared.spec import CollatorSpec
+from fastcollate.collators.shared.tokenizer_fields import pad_roles
 
 _WHISPER_START = "<|startoftranscript|>"
 
@@ -57,14 +57,14 @@ class DataCollatorForSpeech(PaddingCollator):
     remove_padding: bool = False
     concatenate: Sequence[str] = ()
 
-    def _needs(self) -> Needs:
+    def _collator_spec(self) -> CollatorSpec:
         extractor = getattr(self.processor, "feature_extractor", self.processor)
         options = self._audio_options(extractor)
         # Whisper's features have one shape, whose last axis is time.
         frames = getattr(extractor, "nb_max_frames", None)
         width = options.width if frames is None else width_of(None, None, fixed=frames)
         cut = None if options.cut is None else options.cut[0]
-        return Needs("padded", fields=self.columns, width=width, cut=cut, audio=options.ids)
+        return CollatorSpec("padded", fields=self.columns, width=width, cut=cut, audio=options.ids)
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
         extractor = getattr(self.processor, "feature_extractor", self.processor)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from fastcollate.collation import joining
-from fastcollate.collation.base import move_last
-from fastcollate.collation.packed import Packed, checked
-from fastcollate.collation.pad_options import Padding, Task
-from fastcollate.collation.padder import PaddingCollator, place
-from fastcollate.protocols import Columns, Framework, PadValues, Rows, Tokenizer
+from fastcollate.base.protocols import Columns, Framework, PadValues, Rows, Tokenizer
+from fastcollate.collators.shared import joining
+from fastcollate.collators.shared.collator import move_last
+from fastcollate.collators.shared.packed import Packed, checked
+from fastcollate.collators.shared.pad_options import Padding, Task
+from fastcollate.collators.shared.padder import PaddingCollator, place
 
 
 @dataclass

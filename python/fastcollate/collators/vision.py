@@ -7,15 +7,15 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from fastcollate import _native
-from fastcollate.collation import causal, joining
-from fastcollate.collation.needs import Needs
-from fastcollate.collation.objective import ObjectiveCollator, widen
-from fastcollate.collation.packed import Packed, checked
-from fastcollate.collation.pad_options import Task
-from fastcollate.collation.padder import report
-from fastcollate.collation.vision import Vision
-from fastcollate.collation.vision_checks import check_media, check_packable
-from fastcollate.protocols import Columns, Framework, PadValues, Rows, Tokenizer
+from fastcollate.base.protocols import Columns, Framework, PadValues, Rows, Tokenizer
+from fastcollate.collators.shared import causal_labels, joining
+from fastcollate.collators.shared.objective import ObjectiveCollator, widen
+from fastcollate.collators.shared.packed import Packed, checked
+from fastcollate.collators.shared.pad_options import Task
+from fastcollate.collators.shared.padder import report
+from fastcollate.collators.shared.spec import CollatorSpec
+from fastcollate.collators.shared.vision_checks import check_media, check_packable
+from fastcollate.collators.shared.vision_family import Vision
 
 _TASK = Task("per token", has_objective=True, is_long=True)
 
@@ -66,11 +66,11 @@ class DataCollatorForVisionLanguage(ObjectiveCollator):
     def _packed(self) -> Packed | None:
         return checked(self.layout)
 
-    def _needs(self) -> Needs:
-        needs = replace(super()._needs(), objective="causal")
+    def _collator_spec(self) -> CollatorSpec:
+        spec = replace(super()._collator_spec(), objective="causal")
         if self.loss_mask is None:
-            return replace(needs, trains_on_prompt="unless labelled")
-        return replace(needs, reads=(self.loss_mask,))
+            return replace(spec, trains_on_prompt="unless labelled")
+        return replace(spec, reads=(self.loss_mask,))
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
         key = id(self.processor), id(self.config)
@@ -85,7 +85,7 @@ class DataCollatorForVisionLanguage(ObjectiveCollator):
         columns = placed.columns
         widen(columns, framework)
         has_labels = columns.get("labels") is not None
-        causal.label(placed, None, True, self.loss_mask, self)
+        causal_labels.label(placed, None, True, self.loss_mask, self)
         check_media(vision, placed)
         if not has_labels:
             for index in vision.unlabelled_ids:

@@ -7,14 +7,14 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import cast
 
 from fastcollate import _native, frameworks
-from fastcollate.collation import joining, vocabulary
-from fastcollate.collation.masking import WORD_COLUMNS, masking_of
-from fastcollate.collation.needs import Needs
-from fastcollate.collation.objective import RandomCollator, widen
-from fastcollate.collation.packed import Packed, checked
-from fastcollate.collation.pad_options import Task
+from fastcollate.base.protocols import Column, Columns, Framework, Rows, TextTokenizer, Tokenizer
 from fastcollate.collators.language_modeling import DataCollatorForLanguageModeling
-from fastcollate.protocols import Column, Columns, Framework, Rows, TextTokenizer, Tokenizer
+from fastcollate.collators.shared import joining, vocabulary
+from fastcollate.collators.shared.masking import WORD_COLUMNS, masking_of
+from fastcollate.collators.shared.objective import RandomCollator, widen
+from fastcollate.collators.shared.packed import Packed, checked
+from fastcollate.collators.shared.pad_options import Task
+from fastcollate.collators.shared.spec import CollatorSpec
 
 _BY_MARKERS = Task(has_objective=True, only=("chinese_ref",), is_long=True)
 _BY_COLUMN = _BY_MARKERS._replace(only=("chinese_ref", *WORD_COLUMNS))
@@ -62,8 +62,10 @@ class DataCollatorForWholeWordMask(RandomCollator):
         marks = self._cached("marks", tokenizer, lambda: vocabulary.marks_words(tokenizer))
         return _BY_MARKERS if marks else _BY_COLUMN
 
-    def _needs(self) -> Needs:
-        return replace(super()._needs(), reads=tuple(self._task().only or ()), objective="masked")
+    def _collator_spec(self) -> CollatorSpec:
+        return replace(
+            super()._collator_spec(), reads=tuple(self._task().only or ()), objective="masked"
+        )
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
         placed = self._placed(rows, self._pad_options(), framework, self._task())

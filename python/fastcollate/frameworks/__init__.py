@@ -3,6 +3,6 @@
 # Importing `workers` registers how a batch travels between processes.
 from fastcollate.frameworks import workers as workers
 from fastcollate.frameworks.handover import deliver as deliver
-from fastcollate.frameworks.handover import introduce as introduce
 from fastcollate.frameworks.handover import name_of as name_of
+from fastcollate.frameworks.handover import register_pytrees as register_pytrees
 from fastcollate.frameworks.handover import wrapper as wrapper

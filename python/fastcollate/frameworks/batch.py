@@ -9,8 +9,8 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from fastcollate.base.protocols import Column
 from fastcollate.frameworks.conversion import converted
-from fastcollate.protocols import Column
 
 if TYPE_CHECKING:
     from fastcollate.frameworks.torch_block import Device

@@ -7,8 +7,8 @@ from importlib import import_module
 
 import numpy as np
 
-from fastcollate.errors import RowError
-from fastcollate.protocols import Column, Columns
+from fastcollate.base.errors import RowError
+from fastcollate.base.protocols import Column, Columns
 
 _CONSTRUCTORS = {
     "pt": ("torch", "as_tensor"),

@@ -10,9 +10,9 @@ from typing import cast
 
 import numpy as np
 
-from fastcollate.frameworks import trees
+from fastcollate.base.protocols import Array, Column, Columns, Framework
+from fastcollate.frameworks import pytrees
 from fastcollate.frameworks.batch import Batch
-from fastcollate.protocols import Array, Column, Columns, Framework
 
 # For each value of `return_tensors`: the module that it needs, which is also the name to install.
 _MODULES = {"pt": "torch", "np": "numpy", "tf": "tensorflow", "jax": "jax"}
@@ -51,21 +51,21 @@ def wrapper(framework: str) -> Callable[[Array], Column]:
 _modules_seen = 0
 
 
-def introduce() -> None:
+def register_pytrees() -> None:
     """Makes `Batch` known to the frameworks imported so far.
 
     A NumPy batch goes into `jax.jit` or Keras too, so this can't wait for `return_tensors`.
     """
     global _modules_seen
     if len(sys.modules) != _modules_seen:
-        trees.register()
+        pytrees.register()
         _modules_seen = len(sys.modules)
 
 
 def deliver(columns: Columns, framework: str) -> Batch:
     """A batch with the arrays of `columns` as tensors, and all else as it is."""
     wrap = wrapper(framework)
-    introduce()
+    register_pytrees()
     for name, column in columns.items():
         if type(column) is np.ndarray:
             columns[name] = wrap(column)

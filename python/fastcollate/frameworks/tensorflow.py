@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from fastcollate.protocols import Array, Column
+from fastcollate.base.protocols import Array, Column
 
 
 def wrap(array: Array) -> Column:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from fastcollate.protocols import Column, Columns
+from fastcollate.base.protocols import Column, Columns
 
 Device: TypeAlias = torch.device | str | int
 

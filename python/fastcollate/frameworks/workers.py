@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from fastcollate import _native
+from fastcollate.base.protocols import Columns
 from fastcollate.frameworks import handover
 from fastcollate.frameworks.batch import Batch
-from fastcollate.protocols import Columns
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -58,7 +58,7 @@ def _shrink(tensors: dict[str, Tensor]) -> Shrunk | None:
 
 
 def receive(columns: Columns, shrunk: Shrunk, blocks: list[Block]) -> Batch:
-    handover.introduce()
+    handover.register_pytrees()
     batch = Batch(columns)
     if shrunk:
         wrap = handover.wrapper("pt")

@@ -10,25 +10,25 @@ from typing import Any, cast
 
 import numpy as np
 
-from fastcollate.collation.foreign import needs_of
-from fastcollate.collation.needs import Needs
+from fastcollate.base.arguments import bounded, flag
+from fastcollate.base.protocols import Array, CollateFn, Row
+from fastcollate.collators.inputs import row_fields
+from fastcollate.collators.shared.inferred_spec import spec_of
+from fastcollate.collators.shared.spec import CollatorSpec
+from fastcollate.data.loader.grouping import RowGroups
+from fastcollate.data.loader.loader import check_collator
+from fastcollate.data.mixture import Mixture
+from fastcollate.data.shuffling import permutation
+from fastcollate.data.sources.indexed import IndexedSource
+from fastcollate.data.sources.kinds import Data, is_stream, source_of
+from fastcollate.data.sources.source import Numbers, Source
 from fastcollate.inspection import isolation
 from fastcollate.inspection.costs import calls, costs_of
-from fastcollate.inspection.decoding import Decoder, tokenizer_in
 from fastcollate.inspection.description import Description
+from fastcollate.inspection.detokenizer import Decoder, tokenizer_in
 from fastcollate.inspection.printing import PERCENTILES
 from fastcollate.inspection.sequences import LABELLED, LAST_LABEL, TOKENS, LabelKind
 from fastcollate.inspection.survey import LIMIT, UNPADDED, Survey
-from fastcollate.loader.grouping import RowGroups
-from fastcollate.loader.loader import check_collator
-from fastcollate.loader.mixture import Mixture
-from fastcollate.loader.shuffling import permutation
-from fastcollate.options import bounded, flag
-from fastcollate.protocols import Array, CollateFn, Row
-from fastcollate.sources import fields
-from fastcollate.sources.indexed import IndexedSource
-from fastcollate.sources.kinds import Data, is_stream, source_of
-from fastcollate.sources.source import Numbers, Source
 
 _STREAM_ROWS, _EXAMPLES, _BARS = 10_000, 5, 8
 _GENERATING = ("causal", "shifted", "text")
@@ -69,23 +69,23 @@ def describe(
     check_collator(collator)
     batch_size, shuffle = bounded("batch_size", batch_size, 1), flag("shuffle", shuffle)
     max_rows = None if max_rows is None else bounded("max_rows", max_rows, 1)
-    needs, own = needs_of(collator), inspect.unwrap(collator)
+    spec, own = spec_of(collator), inspect.unwrap(collator)
     holders = tokenizer, getattr(own, "tokenizer", None), getattr(own, "processor", None)
     tokenizer = tokenizer_in(next((one for one in holders if one is not None), None))
     with isolation.without_effects():
-        source, numbers, total = _rows_to_read(rows, needs, max_rows)
+        source, numbers, total = _rows_to_read(rows, spec, max_rows)
         if shuffle:
             numbers = numbers[permutation(len(numbers), 0, 0, 0)]
-        survey = Survey(source, collator, needs, tokenizer)
+        survey = Survey(source, collator, spec, tokenizer)
         survey.run(
             RowGroups(numbers, np.append(np.arange(0, len(numbers), batch_size), len(numbers)))
         )
-        findings = _Findings(survey, needs, isolation.is_built_in(collator), tokenizer)
+        findings = _Findings(survey, spec, isolation.is_built_in(collator), tokenizer)
         kinds = findings.rows_by_kind()
         examples = {kind: _examples(source, survey.numbers[found]) for kind, found in kinds.items()}
     lengths, totals = findings.lengths[~survey.is_bad], survey.totals
-    is_causal = findings.kind in ("causal", "shifted") or needs.answers is not None
-    costs = costs_of(survey, own, needs, batch_size, is_causal)
+    is_causal = findings.kind in ("causal", "shifted") or spec.answers is not None
+    costs = costs_of(survey, own, spec, batch_size, is_causal)
     return Description(
         rows=len(survey.numbers),
         total_rows=total,
@@ -103,22 +103,24 @@ def describe(
         labelled=totals.labelled_share,
         shared=totals.shared / max(totals.tokens, 1),
         _costs=costs,
-        _calls=calls(costs, own, needs),
+        _calls=calls(costs, own, spec),
         _all_tokens=int(lengths.sum()),
         _is_stream=is_stream(rows),
         _notes=tuple(findings.notes(is_used_up=is_stream(rows) and isinstance(rows, Iterator))),
     )
 
 
-def _rows_to_read(data: Data, needs: Needs, most: int | None) -> tuple[Source, Numbers, int | None]:
+def _rows_to_read(
+    data: Data, spec: CollatorSpec, most: int | None
+) -> tuple[Source, Numbers, int | None]:
     """The source, the numbers of the rows to read, and the rows in an epoch if that is known."""
     if is_stream(data):
         most = most or _STREAM_ROWS
-        first = list(map(fields.copy_of, islice(cast(Iterable[Row], data), most)))
+        first = list(map(row_fields.copy_of, islice(cast(Iterable[Row], data), most)))
         total = len(first) if len(first) < most else None
-        return IndexedSource(first, needs.fields), np.arange(len(first)), total
-    data = data._named(needs.ids, needs.fields) if isinstance(data, Mixture) else data
-    source = source_of(data, needs.fields)
+        return IndexedSource(first, spec.fields), np.arange(len(first)), total
+    data = data._named(spec.ids, spec.fields) if isinstance(data, Mixture) else data
+    source = source_of(data, spec.fields)
     numbers = data._draw(0, None).rows if isinstance(data, Mixture) else np.arange(len(source))
     if most is None or most >= len(numbers):
         return source, numbers, len(numbers)
@@ -138,7 +140,9 @@ def _examples(source: Source, numbers: Numbers) -> dict[int, Row]:
 class _Findings:
     """What a survey shows of each row that it read."""
 
-    def __init__(self, survey: Survey, needs: Needs, is_built_in: bool, tokenizer: Any) -> None:
+    def __init__(
+        self, survey: Survey, spec: CollatorSpec, is_built_in: bool, tokenizer: Any
+    ) -> None:
         self._survey, self._tokenizer = survey, tokenizer
         self._eos_id = getattr(tokenizer, "eos_token_id", None)
         self._truncated = np.zeros(len(survey.numbers), bool)
@@ -147,15 +151,15 @@ class _Findings:
         for table in survey.sequences.values():
             given, kept = table[:, UNPADDED], table[:, TOKENS]
             if is_built_in:
-                is_cut = (given > kept) & (kept >= (np.inf if needs.cut is None else needs.cut))
+                is_cut = (given > kept) & (kept >= (np.inf if spec.cut is None else spec.cut))
             else:
-                is_cut = (given > np.maximum(table[:, LIMIT], kept)) & (not needs.shortens)
+                is_cut = (given > np.maximum(table[:, LIMIT], kept)) & (not spec.shortens)
             self._truncated |= is_cut
-            self.lengths = np.maximum(self.lengths, np.where(is_cut | needs.shortens, given, kept))
+            self.lengths = np.maximum(self.lengths, np.where(is_cut | spec.shortens, given, kept))
         # The sequence that has the labels, and what they are.
         name = next((name for name in survey.kinds if name in survey.sequences), None)
         self._labelled = None if name is None else survey.sequences[name]
-        self.kind = None if name is None else _usual_kind(survey.kinds[name], needs)
+        self.kind = None if name is None else _usual_kind(survey.kinds[name], spec)
 
     def rows_by_kind(self) -> dict[str, Array]:
         is_good = ~self._survey.is_bad
@@ -213,12 +217,12 @@ class _Findings:
                 yield f"In {count:,} rows the last label is {last!r}, but the EOS is {eos!r}."
 
 
-def _usual_kind(kinds: Counter[LabelKind | None], needs: Needs) -> LabelKind | None:
-    if needs.objective == "masked":
+def _usual_kind(kinds: Counter[LabelKind | None], spec: CollatorSpec) -> LabelKind | None:
+    if spec.objective == "masked":
         return "masked"
     if kind := kinds.most_common(1)[0][0]:
         return kind
-    return "causal" if needs.objective == "causal" or needs.targets or needs.answers else None
+    return "causal" if spec.objective == "causal" or spec.targets or spec.answers else None
 
 
 def _percentiles(lengths: Numbers) -> dict[int, int]:

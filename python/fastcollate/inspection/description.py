@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from fastcollate.base.module_names import pickled_from_package
+from fastcollate.base.protocols import Row
 from fastcollate.inspection import printing
 from fastcollate.inspection.costs import Cost
-from fastcollate.protocols import Row
 
 _KINDS = {
     "truncated": "truncated",
@@ -17,6 +18,7 @@ _KINDS = {
 }
 
 
+@pickled_from_package
 @dataclass(frozen=True, repr=False)
 class Description:
     """The reference page on looking at batches says what each field means."""
@@ -49,7 +51,7 @@ class Description:
     @property
     def tokens(self) -> dict[str, int]:
         """What an epoch computes, by "plain", "max_tokens", "pack" and "compact"."""
-        return {way: cost.tokens for way, cost in self._costs.items()}
+        return {method: cost.tokens for method, cost in self._costs.items()}
 
     @property
     def call(self) -> str:

@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from fastcollate.collation.notices import warning_afresh
-from fastcollate.errors import BatchWarning
-from fastcollate.protocols import CollateFn
-from fastcollate.sources.source import Numbers
+from fastcollate.base.errors import BatchWarning
+from fastcollate.base.protocols import CollateFn
+from fastcollate.collators.shared.reporter import warning_afresh
+from fastcollate.data.sources.source import Numbers
 
 # These are large, and collating does not change them.
 _SHARED = ("tokenizer", "processor", "processing_class", "feature_extractor", "model", "config")

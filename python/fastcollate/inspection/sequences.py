@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from fastcollate import _native
-from fastcollate.known_columns import IGNORE
-from fastcollate.protocols import Array, Column
+from fastcollate.base.known_columns import IGNORE
+from fastcollate.base.protocols import Array, Column
 
 # What labels that stand beside the ids are: the ids themselves, which the model shifts; the next
 # ids; the ids under masks; or a class for each token. "text" is a decoder's own sequence.

@@ -8,7 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from fastcollate.inspection.decoding import Decoder, tokenizer_in
+from fastcollate.base.arguments import count
+from fastcollate.base.protocols import Column, Columns
+from fastcollate.inspection.detokenizer import Decoder, tokenizer_in
+from fastcollate.inspection.marked_line import MarkedLine
 from fastcollate.inspection.markup import counted
 from fastcollate.inspection.sequences import (
     LabelKind,
@@ -18,10 +21,7 @@ from fastcollate.inspection.sequences import (
     special_ids,
     text_positions,
 )
-from fastcollate.inspection.spans import MarkedLine
 from fastcollate.inspection.view import BatchView, Passage
-from fastcollate.options import count
-from fastcollate.protocols import Column, Columns
 
 _MOST_CHOICES, _MOST_LABELS = 8, 16
 # How the names end of the columns that `sequences_of` reads.

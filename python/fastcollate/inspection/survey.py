@@ -9,9 +9,14 @@ from typing import Any
 import numpy as np
 
 from fastcollate import _native
-from fastcollate.collation.draws import BatchSeed
-from fastcollate.collation.needs import Needs
-from fastcollate.errors import RowError
+from fastcollate.base.errors import RowError
+from fastcollate.base.progress import Progress
+from fastcollate.base.protocols import CollateFn, Row
+from fastcollate.collators.inputs import row_fields
+from fastcollate.collators.shared.draws import BatchSeed
+from fastcollate.collators.shared.spec import CollatorSpec
+from fastcollate.data.loader.grouping import RowGroups
+from fastcollate.data.sources.source import Numbers, Source
 from fastcollate.inspection import isolation
 from fastcollate.inspection.sequences import (
     LABELLED,
@@ -24,11 +29,6 @@ from fastcollate.inspection.sequences import (
     sequences_of,
     special_ids,
 )
-from fastcollate.loader.grouping import RowGroups
-from fastcollate.progress import Progress
-from fastcollate.protocols import CollateFn, Row
-from fastcollate.sources import fields
-from fastcollate.sources.source import Numbers, Source
 
 # What is recorded of each sequence of a row. The first three are as in `Contents.documents`.
 # GIVEN and UNPADDED are its length in the data, with its own padding and without. LIMIT is the
@@ -42,8 +42,14 @@ _KEPT_ERRORS = 5
 class Survey:
     """A row's *place* is its position among the rows read, and its *number* that in the data."""
 
-    def __init__(self, source: Source, collator: CollateFn, needs: Needs, tokenizer: Any) -> None:
-        self._source, self._collator, self._needs = source, isolation.copy_of(collator), needs
+    def __init__(
+        self, source: Source, collator: CollateFn, spec: CollatorSpec, tokenizer: Any
+    ) -> None:
+        self._source, self._collator, self._collator_spec = (
+            source,
+            isolation.copy_of(collator),
+            spec,
+        )
         self._is_built_in = isolation.is_built_in(collator)
         layout = getattr(collator, "layout", None) or collator
         self._special = special_ids(tokenizer, getattr(layout, "pad_token_id", None))
@@ -83,12 +89,16 @@ class Survey:
         self._log.rows = numbers = self.numbers[places]
         rows = self._source.take(numbers)
         # Some of transformers' collators write into their rows.
-        given = rows if self._is_built_in else list(map(fields.copy_of, rows))
+        given = rows if self._is_built_in else list(map(row_fields.copy_of, rows))
         batch = BatchSeed(0, 0, self._batch).collate(self._collator, given)
         if not isinstance(batch, Mapping):
             raise ValueError(f"the collator made a {type(batch).__name__}, not a dict of columns")
-        if self._needs.ids != "input_ids" and self._needs.ids in batch and not self._needs.audio:
-            batch = {**batch, "input_ids": batch[self._needs.ids]}
+        if (
+            self._collator_spec.ids != "input_ids"
+            and self._collator_spec.ids in batch
+            and not self._collator_spec.audio
+        ):
+            batch = {**batch, "input_ids": batch[self._collator_spec.ids]}
         if not self.has_row_labels:
             self.has_row_labels = batch.get("labels", batch.get("label")) is not None
         return rows, sequences_of(batch, self._special)
@@ -122,10 +132,10 @@ class Survey:
 
     def _given_lengths(self, rows: list[Row], sequences: list[TokenLines]) -> list[Numbers | None]:
         """For each sequence, GIVEN and UNPADDED of each row; `None` if the rows don't have it."""
-        needs, names = self._needs, [one.name for one in sequences]
-        if needs.answers is None:
-            return self._measured(rows, [needs.ids if n == "input_ids" else n for n in names])
-        prompt, *answers = self._measured(rows, [needs.answers.prompt or "", *needs.answers.names])
+        spec, names = self._collator_spec, [one.name for one in sequences]
+        if spec.answers is None:
+            return self._measured(rows, [spec.ids if n == "input_ids" else n for n in names])
+        prompt, *answers = self._measured(rows, [spec.answers.prompt or "", *spec.answers.names])
         lengths = [one + (0 if prompt is None else prompt) for one in answers if one is not None]
         # DPO's two answers share a column of the batch, and KTO's each have their own.
         lengths = [np.max(lengths, axis=0)] if lengths and len(names) == 1 else lengths
@@ -133,11 +143,15 @@ class Survey:
 
     def _measured(self, rows: list[Row], names: Sequence[str]) -> list[Numbers | None]:
         try:
-            found = _native.row_lengths(rows, self._needs.fields, self._needs.ids, names)
+            found = _native.row_lengths(
+                rows, self._collator_spec.fields, self._collator_spec.ids, names
+            )
             for at, name in enumerate(names):
                 if "." in name:
                     group, _, name = name.partition(".")
-                    cells = _native.columns(rows, self._needs.fields, self._needs.ids)[group]
+                    cells = _native.columns(
+                        rows, self._collator_spec.fields, self._collator_spec.ids
+                    )[group]
                     (found[at],) = self._measured(cells, [name])
         except (KeyError, ValueError):  # The collator takes rows of its own kind, such as text.
             return [None] * len(names)
@@ -152,7 +166,7 @@ class Survey:
             return documents[:, :LINE], 1
         if sequence.choices > 1 and len(documents) == lines == rows * sequence.choices:
             return self._of_alternatives(documents.reshape(rows, sequence.choices, -1))
-        if self._needs.answers is not None and len(documents) == lines == 2 * rows:
+        if self._collator_spec.answers is not None and len(documents) == lines == 2 * rows:
             return self._of_alternatives(documents.reshape(2, rows, -1).swapaxes(0, 1))
         if rows == 1:
             return self._of_packs(documents, np.zeros(len(documents), np.int64), 1), 1
@@ -169,7 +183,7 @@ class Survey:
         if given is None or len(lengths) == 1:
             return True
         if self._is_built_in:
-            return self._needs.layout != "packed" or bool(given[:, 1].all())
+            return self._collator_spec.layout != "packed" or bool(given[:, 1].all())
         return bool((lengths == np.minimum(given[:, 1], lengths.max())).all())
 
     def _of_alternatives(self, documents: Numbers) -> tuple[Numbers, int]:
@@ -219,7 +233,7 @@ class Survey:
         return None
 
     def _odd_one(self, places: Numbers, error: Exception) -> int:
-        """The row to blame for a batch's error. The error itself takes the first row to be right."""
+        """The row to blame for a batch's error. The error assumes that the first row is right."""
         if len(places) > 2 and self._error_of(places[1:]) is None:
             return 0
         if isinstance(error, RowError) and error.row is not None and error.row < len(places):

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fastcollate.base.module_names import pickled_from_package
+from fastcollate.inspection.marked_line import Mark, Span
 from fastcollate.inspection.markup import PAGE_STYLE, escaped, visible, wants_colour
-from fastcollate.inspection.spans import Mark, Span
 
 _OPEN, _CLOSE = "\u2039", "\u203a"
 _LEGEND = {
@@ -34,6 +35,7 @@ _STYLES = {
 }
 
 
+@pickled_from_package
 class Passage(NamedTuple):
     """One sequence of one row."""
 
@@ -41,6 +43,7 @@ class Passage(NamedTuple):
     spans: list[Span]
 
 
+@pickled_from_package
 @dataclass(frozen=True, repr=False)
 class BatchView:
     _heading: str

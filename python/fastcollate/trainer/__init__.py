@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, TypeVar
 
-from fastcollate.compaction.options import CompactOptions, Method
-from fastcollate.trainer.budget import Budget
-from fastcollate.trainer.columns import warn_of_unread
-from fastcollate.trainer.replacement import guard_labels, has_replacement, replacement
-from fastcollate.trainer.report import Profile
-from fastcollate.trainer.versions import check_collates, check_trainer
+from fastcollate.model.compaction.compact_options import CompactOptions, Method
+from fastcollate.trainer.profiling.profile_report import Profile
+from fastcollate.trainer.versions import check_trainer
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -56,7 +53,11 @@ def attach(
     Raises:
         ValueError: The collator has no replacement, or the trainer can't take such batches.
     """
-    _attach(trainer, Budget.of(max_tokens, pack), CompactOptions.of(compact))
+    check_trainer(trainer, "attach")
+    from fastcollate.trainer.attached import attach_to
+    from fastcollate.trainer.budget import Budget
+
+    attach_to(trainer, Budget.of(max_tokens, pack), CompactOptions.of(compact))
     return trainer
 
 
@@ -79,31 +80,12 @@ def profile(trainer: Trainer) -> Profile:
 
     Returns:
         The fields `seconds`, `fetching`, `padding`, `unlabelled`, `speedup`, `max_tokens`, `notes`,
-        `call`, `data` and `ways`. Each way has a `speedup`, a `gradient_difference` and a `problem`.
+        `call`, `data` and `ways`. The last gives each method of `compact` a `speedup`, a
+        `gradient_difference` and a `problem`.
     """
     check_trainer(trainer, "profile")
-    from fastcollate.sources.previewed import previewing
-    from fastcollate.trainer.profiling import measure
+    from fastcollate.data.sources.previewed import previewing
+    from fastcollate.trainer.profiling.profiler import measure
 
     with previewing(trainer):
         return measure(trainer)
-
-
-def _attach(trainer: Trainer, budget: Budget | None, compact: CompactOptions | None) -> None:
-    check_trainer(trainer, "attach")
-    from fastcollate.sources.previewed import previewing
-    from fastcollate.trainer.attached import check_not_patched, install
-    from fastcollate.trainer.fitting import fit
-
-    collates = compact is None or budget is not None or has_replacement(trainer.data_collator)
-    check_not_patched(trainer, collates=collates, compacts=compact is not None)
-    remedy = None
-    with previewing(trainer):
-        if collates:
-            check_collates(trainer)
-            collator = replacement(trainer.data_collator)
-            guard_labels(trainer, collator)
-            remedy = fit(trainer, budget.collator(collator) if budget else collator, budget)
-            warn_of_unread(trainer, collator)
-            trainer.data_collator = collator
-        install(trainer, budget, remedy, compact)

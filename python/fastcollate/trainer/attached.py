@@ -13,24 +13,27 @@ from functools import cache
 from inspect import isfunction
 from typing import TYPE_CHECKING, Any
 
-from fastcollate.collation.foreign import needs_of
-from fastcollate.compaction.options import CompactOptions
-from fastcollate.leaks.remedies import Remedy
-from fastcollate.protocols import CollateFn
-from fastcollate.trainer import loaders, weights
+from fastcollate.base.protocols import CollateFn
+from fastcollate.collators.shared.inferred_spec import spec_of
+from fastcollate.data.sources.previewed import previewing
+from fastcollate.model.compaction.compact_options import CompactOptions
+from fastcollate.model.leaks.remedies import Remedy
+from fastcollate.trainer import loaders, loss_weights
 from fastcollate.trainer.budget import Budget, read_in_place
 from fastcollate.trainer.checkpoints import CheckpointCallback
+from fastcollate.trainer.collating import warn_of_unread
 from fastcollate.trainer.compacting import Compacting, CompactingOnline, Compaction
-from fastcollate.trainer.gathering import gathering_unevenly
-from fastcollate.trainer.replacement import check_labels
+from fastcollate.trainer.known_trainers import check_collates, is_online, stock_class
+from fastcollate.trainer.loss_weights import gathering_unevenly
+from fastcollate.trainer.packing_layout import find_packing_layout
+from fastcollate.trainer.replacement import check_labels, guard_labels, has_replacement, replacement
 from fastcollate.trainer.resuming import PlannedBatches
-from fastcollate.trainer.versions import is_online, stock_class
 
 if TYPE_CHECKING:
     from datasets import Dataset
     from torch import Tensor
     from torch.utils.data import DataLoader
-    from transformers import Trainer
+    from transformers import Trainer, TrainerState, TrainingArguments
 else:
     Trainer = object
 
@@ -65,6 +68,13 @@ class Attached(Trainer):  # type: ignore[misc]
             epochs, per_epoch, steps = own or (epochs, per_epoch, steps)
         return epochs, per_epoch, *others, steps
 
+    def compare_trainer_and_checkpoint_args(
+        self, args: TrainingArguments, state: TrainerState
+    ) -> None:
+        """The trainer calls this between loading its state and finding its place in the data."""
+        super().compare_trainer_and_checkpoint_args(args, state)
+        self._fastcollate.callback.lead_to_place(state)
+
     def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
         """transformers 5 measures its loader once, but an epoch may be longer than the first."""
         planned = getattr(self._fastcollate.callback.current, "planned", None)
@@ -94,14 +104,14 @@ class Attached(Trainer):  # type: ignore[misc]
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         batches, items = super().get_batch_samples(*args, **kwargs)
         current = self._fastcollate.callback.current
-        found = weights.of(self, batches, current.mean_rows if current else None)
+        found = loss_weights.of(self, batches, current.mean_rows if current else None)
         self._fastcollate.waiting = deque(found)
         return batches, None if found else items
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         own = self._fastcollate
         own.weight = own.waiting.popleft() if own.waiting else None
-        is_uneven = own.budget and self.args.world_size > 1 and needs_of(self.data_collator).answers
+        is_uneven = own.budget and self.args.world_size > 1 and spec_of(self.data_collator).answers
         try:
             with gathering_unevenly(self.accelerator) if is_uneven else nullcontext():
                 return super().training_step(*args, **kwargs)
@@ -110,7 +120,7 @@ class Attached(Trainer):  # type: ignore[misc]
 
     def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
         result, weight = super().compute_loss(*args, **kwargs), self._fastcollate.weight
-        return result if weight is None else weights.apply(result, weight)
+        return result if weight is None else loss_weights.apply(result, weight)
 
 
 @cache
@@ -119,7 +129,24 @@ def _subclass(kind: type, *mixins: type) -> type:
     return type(kind.__name__, (*mixins, kind), {"__module__": __name__, "_stock": kind})
 
 
-def check_not_patched(trainer: Trainer, *, collates: bool, compacts: bool) -> None:
+def attach_to(trainer: Trainer, budget: Budget | None, compact: CompactOptions | None) -> None:
+    """Makes every check before it changes the trainer."""
+    collates = compact is None or budget is not None or has_replacement(trainer.data_collator)
+    _check_not_patched(trainer, collates=collates, compacts=compact is not None)
+    remedy = None
+    with previewing(trainer):
+        if collates:
+            check_collates(trainer)
+            collator = replacement(trainer.data_collator)
+            guard_labels(trainer, collator)
+            training = budget.collator(collator) if budget else collator
+            remedy = find_packing_layout(trainer, training, budget)
+            warn_of_unread(trainer, collator)
+            trainer.data_collator = collator
+        _install(trainer, budget, remedy, compact)
+
+
+def _check_not_patched(trainer: Trainer, *, collates: bool, compacts: bool) -> None:
     kinds = (kind for mixin in _mixins(trainer, collates, compacts) for kind in mixin.__mro__)
     methods = {name for kind in kinds for name, value in vars(kind).items() if isfunction(value)}
     if names := methods & vars(trainer).keys():
@@ -136,7 +163,7 @@ def _mixins(trainer: Trainer, collates: bool, compacts: bool) -> list[type]:
     ]
 
 
-def install(
+def _install(
     trainer: Trainer, budget: Budget | None, remedy: Remedy | None, compact: CompactOptions | None
 ) -> None:
     """Without a `remedy`, the collator is the user's own, and the loaders stay the trainer's."""

@@ -2,37 +2,37 @@
 
 from __future__ import annotations
 
-import copy
 import sys
 from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch.utils.data import Dataset
+from transformers import Trainer, TrainingArguments
 
 from fastcollate.arrow import zero_copy
-from fastcollate.collation.foreign import needs_of
-from fastcollate.collation.needs import Needs
-from fastcollate.loader.bounds import check_budget
-from fastcollate.loader.loader import Loader
-from fastcollate.loader.settings import Stint
-from fastcollate.options import bounded
-from fastcollate.protocols import CollateFn, Columns, Row
-from fastcollate.sources.arrow import is_dataset
-from fastcollate.sources.kinds import Data, is_stream, source_of
-from fastcollate.sources.source import TokenColumn
+from fastcollate.base.arguments import bounded
+from fastcollate.base.protocols import CollateFn, Columns, Row
+from fastcollate.collators.inputs.arrow_tables import is_dataset
+from fastcollate.collators.shared.inferred_spec import spec_of
+from fastcollate.collators.shared.spec import CollatorSpec
+from fastcollate.data.loader.budget_check import check_budget
+from fastcollate.data.loader.old_plans import OldPlan
+from fastcollate.data.loader.row_sampler import RowSampler
+from fastcollate.data.loader.settings import Settings, StepsAtWorldSize
+from fastcollate.data.loader.sizes import Sizer
+from fastcollate.data.loader.stream_sampler import StreamSampler
+from fastcollate.data.sources.kinds import is_stream, source_of
+from fastcollate.data.sources.previewed import Previewed
+from fastcollate.data.sources.source import TokenColumn
 from fastcollate.trainer import layouts
-from fastcollate.trainer.versions import stock_class
-
-if TYPE_CHECKING:
-    from torch.utils.data import Dataset
-    from transformers import Trainer, TrainingArguments
-
-    from fastcollate.sources.previewed import Previewed
+from fastcollate.trainer.known_trainers import ranks_share_batches, stock_class
 
 # Of so many batches, the one with the most rows is tried on the model.
 _BATCHES_READ = 1024
+# `CheckpointCallback` keeps the real collator's epoch and state, so the samplers must not.
+_NO_COLLATOR = list
 
 
 @dataclass(frozen=True)
@@ -49,84 +49,85 @@ class Budget:
         return None if pack is None else cls(None, bounded("pack", pack, 1, bits=31))
 
     def collator(self, collator: CollateFn) -> CollateFn:
-        """The one for training."""
+        """The collator for training, which must join rows under `pack`."""
         return collator if self.pack is None else layouts.packed(collator)
 
-    def check(self, needs: Needs, batch: Columns, _rows: int) -> None:
-        check_budget(batch, needs, self.max_tokens, self.pack, None)
+    def check(self, spec: CollatorSpec, batch: Columns, _rows: int) -> None:
+        check_budget(batch, spec, self.max_tokens, self.pack, None)
 
     def plan(
         self, trainer: Trainer, collator: CollateFn, rank: int | None = None
-    ) -> tuple[Dataset, Loader]:
-        """The rows, with the columns that the trainer keeps, and a rank's batches of them.
+    ) -> tuple[Dataset, RowSampler]:
+        """The rows, with the columns that the trainer keeps, and the sampler of a rank's batches.
 
-        Of a stream, these are its first rows, as if for one rank.
+        For a stream, these are its first rows, planned as if for one rank.
         """
         if obstacle := _obstacle(trainer, collator, self.pack is not None):
             name = "max_tokens" if self.pack is None else "pack"
             raise ValueError(f"{name} can't be used with {obstacle}, or leave {name} out")
-        from fastcollate.sources.previewed import Previewed
-
         args, data = trainer.args, trainer.train_dataset
-        ranks = {
-            "rank": args.process_index if rank is None else rank,
-            "world_size": args.world_size,
-        }
+        rank, world_size = args.process_index if rank is None else rank, args.world_size
         if is_stream(data):
-            data, ranks = Previewed.of(trainer).first, {"rank": 0, "world_size": 1}
+            data, rank, world_size = Previewed.of(trainer).first, 0, 1
         elif is_dataset(data):
             data = read_in_place(trainer._remove_unused_columns(data, description="Training"))
-        # A copy, since the sampler announces each epoch, which would undo a restored state.
-        loader = self._loader(args, data, copy.copy(collator), **ranks)
-        if len(loader) == 0:
+        sizer = Sizer.of(collator, self._settings(args, world_size))
+        sampler = RowSampler(data, _NO_COLLATOR, sizer, rank)
+        if len(sampler) == 0:
             raise ValueError(
                 f"{len(data)} rows make no step on {args.world_size} ranks; add rows, or set "
                 "dataloader_drop_last=False"
             )
-        return data, loader
+        return data, sampler
 
     def plan_stream(
-        self, args: TrainingArguments, data: Previewed, collator: CollateFn, stint: Stint | None
-    ) -> Loader:
-        """Its batches are lists of rows. All ranks read the stream, unless it is split by node."""
-        from fastcollate.trainer.streams import Planning
+        self,
+        args: TrainingArguments,
+        data: Previewed,
+        collator: CollateFn,
+        ranks: StepsAtWorldSize | None,
+        old: OldPlan,
+    ) -> StreamSampler:
+        """This rank's sampler or, given earlier `ranks`, that of the first of them.
 
-        ranks = {"rank": args.process_index, "world_size": args.world_size}
-        if stint is not None:
-            ranks = {"rank": 0, "world_size": stint.world_size, "drop_last": stint.drop_last}
-        return self._loader(
-            args, data, Planning(collator), **ranks, sharded=bool(data._distributed)
+        All ranks read the whole stream, unless it is split by node.
+        """
+        rank, settings = args.process_index, self._settings(args, args.world_size)
+        if ranks is not None:
+            rank, settings = 0, ranks.apply_to(settings)
+        sizer = Sizer.of(collator, settings)
+        return StreamSampler(data, _NO_COLLATOR, sizer, rank, None, bool(data._distributed), old)
+
+    def _settings(self, args: TrainingArguments, world_size: int) -> Settings:
+        return Settings(
+            batch_size=None,
+            max_tokens=self.max_tokens,
+            pack=self.pack,
+            shuffle=True,
+            seed=bounded("seed", seed_of(args), 0, bits=64),
+            world_size=world_size,
+            drop_last=bool(args.dataloader_drop_last),
         )
-
-    def _loader(
-        self, args: TrainingArguments, data: Data, collator: CollateFn, **options: Any
-    ) -> Loader:
-        own = {"shuffle": True, "seed": seed_of(args), "drop_last": args.dataloader_drop_last}
-        return Loader(data, collator, max_tokens=self.max_tokens, pack=self.pack, **own | options)
 
     def trial_batches(
         self, trainer: Trainer, collator: CollateFn, window: int | None
     ) -> tuple[list[list[Row]], NDArray[np.int64]]:
-        """Rows to try the model on, and the lengths of all: a full batch, and the longest row if it
-        is past the `window`.
+        """Batches to try the model on, and the lengths of all rows.
 
-        All ranks try the same ones, so that they find the same layout or all raise.
+        The batches are a full one and, if it is longer than the attention `window`, the longest
+        row. All ranks try the same batches, so that they find the same layout or all raise.
         """
-        data, loader = self.plan(trainer, collator, rank=0)
-        batches = [max(islice(loader.batch_sampler, _BATCHES_READ), key=len)]
-        needs = needs_of(collator)
-        lengths = source_of(data, needs.fields).lengths([TokenColumn((needs.ids,))])[0].longest
+        data, sampler = self.plan(trainer, collator, rank=0)
+        batches = [max(islice(sampler, _BATCHES_READ), key=len)]
+        spec = spec_of(collator)
+        lengths = source_of(data, spec.fields).lengths([TokenColumn((spec.ids,))])[0].longest
         if window is not None and lengths.max() > window:
-            batches.append(
-                loader.batch_sampler._keys(np.array([lengths.argmax(), lengths.argmin()]))
-            )
+            batches.append(sampler.keys_of(np.array([lengths.argmax(), lengths.argmin()])))
         return [[data[number] for number in numbers] for numbers in batches], lengths
 
 
 def _obstacle(trainer: Trainer, collator: CollateFn, packs: bool) -> str | None:
     """What is in the way, and what to do about it."""
-    from transformers import Trainer
-
     args, data = trainer.args, trainer.train_dataset
     if data is None:
         return "a trainer that has no train_dataset; give it one"
@@ -153,17 +154,12 @@ def _obstacle(trainer: Trainer, collator: CollateFn, packs: bool) -> str | None:
         return "tensor, context or sequence parallelism; use data parallelism alone"
     if packs and getattr(getattr(trainer.model, "config", None), "is_encoder_decoder", False):
         return "an encoder-decoder model; pass max_tokens instead"
-    if packs and needs_of(collator).layout != "packed":
+    if packs and spec_of(collator).layout != "packed":
         return (
             "a collator that has no packed layout, as those for language modelling and token "
             "classification have; pass max_tokens instead"
         )
     return None
-
-
-def ranks_share_batches(trainer: Trainer) -> bool:
-    config = getattr(trainer.accelerator, "parallelism_config", None)
-    return bool(trainer.get_tp_size() > 1 or (config and config.non_data_parallel_size > 1))
 
 
 def seed_of(args: TrainingArguments) -> int:

@@ -10,12 +10,11 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import has_length
 
-from fastcollate.loader.position import Position
-from fastcollate.loader.settings import taken
+from fastcollate.data.loader.position import Position
+from fastcollate.data.loader.settings import count_steps
+from fastcollate.trainer.checkpoint_entry import Entry, Place
 from fastcollate.trainer.collating import Training
-from fastcollate.trainer.entry import Entry, Place
-from fastcollate.trainer.resuming import PlannedBatches
-from fastcollate.trainer.streams import PlannedStream
+from fastcollate.trainer.resuming import PlannedBatches, PlannedStream, Schedule
 
 
 class TrainingLoader(NamedTuple):
@@ -30,7 +29,7 @@ class TrainingLoader(NamedTuple):
 
 
 class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
-    """The trainer tells callbacks neither the epoch nor the batch, so this counts as it does."""
+    """Counts epochs and batches as the trainer does, since the trainer tells callbacks neither."""
 
     # The loader that was made last, and the one being trained on. They differ if a user asks the
     # trainer for another loader during training.
@@ -39,14 +38,17 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
     # The checkpoint that the run resumes from, and the place that `schedule` found in it.
     checkpoint: str | None = None
     _resumed: Place | None = None
+    # The `global_step` that the place would have if all epochs were of one length.
+    _nominal_step: int | None = None
 
     @property
     def current(self) -> TrainingLoader | None:
         return getattr(self, "_current", None)
 
-    def schedule(self, args: TrainingArguments, per_epoch: int) -> tuple[int, int, int] | None:
-        """As `PlannedBatches.schedule`, which it first takes to the checkpoint's place."""
+    def schedule(self, args: TrainingArguments, per_epoch: int) -> Schedule | None:
+        """Takes a budget's batches to the checkpoint's place, and gives the length of the run."""
         planned, batching = self.latest.planned, self.latest.batching
+        self._nominal_step = None
         if not isinstance(planned, PlannedBatches) or batching is None:
             return None
         path = self.checkpoint and os.path.join(self.checkpoint, TRAINER_STATE_NAME)
@@ -55,8 +57,28 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             return planned.schedule(args, Place(Position(0), 0), 0, per_epoch)
         if args.ignore_data_skip:
             return None
-        self._resumed = PlannedBatches.resume(planned, Entry.of(state), batching, state.global_step)
-        return planned.schedule(args, self._resumed, state.global_step, per_epoch)
+        place = self._resumed = planned.resume(Entry.of(state), batching, state.global_step)
+        if schedule := planned.schedule(args, place, state.global_step, per_epoch):
+            self._nominal_step = place.position.epoch * schedule.steps_per_epoch + place.updates
+        return schedule
+
+    def lead_to_place(self, state: TrainerState) -> None:
+        """Makes the trainer's `divmod(global_step, steps_per_epoch)` give the place to resume at.
+
+        transformers 4 has no hook for that place. So the state holds a nominal step during the
+        division, and gets the true one back in the call that follows it.
+        """
+        nominal, self._nominal_step = self._nominal_step, None
+        if nominal is None:
+            return
+        true_step, state.global_step = state.global_step, nominal
+
+        def restore(*args: Any, **kwargs: Any) -> None:
+            state.global_step = true_step
+            del state.init_training_references
+            state.init_training_references(*args, **kwargs)
+
+        state.init_training_references = restore
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -80,8 +102,8 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             return
         if isinstance(current.planned, PlannedStream) and current.batching is not None:
             batches = current.collate.replayed = state.global_step * accumulated
-            self._position.earlier = current.planned.resume(entry, current.batching, batches)
-            self._position.undercounted_steps = entry.undercounted_steps(batches)
+            replayed = current.planned.resume(entry, current.batching, batches)
+            self._position.earlier, self._position.old_plan = replayed.earlier, replayed.old_plan
         else:
             entry.check_same(current.batching)
 
@@ -117,7 +139,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
 
     def _write(self, state: TrainerState, collator_state: object) -> None:
         batching, position = self._current.batching, self._position
-        if self._is_stream:  # Its place follows from `global_step`, after the earlier stints.
-            position = position.resumed_at(taken(position.earlier)[0])
+        if self._is_stream:  # A stream's place follows from `global_step`.
+            position = position.resumed_at(count_steps(position.earlier))
         place = None if batching is None else Place(position, self._updates)
         Entry(batching, collator_state, place).write(state)

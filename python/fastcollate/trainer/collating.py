@@ -4,16 +4,24 @@ from __future__ import annotations
 
 import copy
 import struct
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import get_worker_info
 
-from fastcollate.collation.draws import BatchSeed, Draws
-from fastcollate.collation.objective import RandomCollator
-from fastcollate.collation.shared_memory import shared_bytes
-from fastcollate.leaks.remedies import Remedy
-from fastcollate.protocols import CollateFn, Columns, Row
+from fastcollate.base.errors import warn
+from fastcollate.base.protocols import CollateFn, Columns, Row
+from fastcollate.collators.shared.draws import BatchSeed, Draws
+from fastcollate.collators.shared.inferred_spec import spec_of
+from fastcollate.collators.shared.objective import RandomCollator
+from fastcollate.collators.shared.reporter import PROMPT_MASKS, prompt_notice
+from fastcollate.collators.shared.shared_memory import shared_bytes
+from fastcollate.model.leaks.remedies import Remedy
+
+if TYPE_CHECKING:
+    from transformers import Trainer
+
 
 # The passes begun, the epoch, and its first batch.
 _PASS = struct.Struct("3q")
@@ -112,3 +120,46 @@ class Training(Collating):
         if method is RandomCollator.state_dict:
             return None
         return copy.deepcopy(self.collator.state_dict())
+
+
+def _read_by(collator: CollateFn) -> list[str]:
+    spec = spec_of(collator)
+    return list(dict.fromkeys([*spec.reads, *["seq_lengths"] * spec.reads_packs]))
+
+
+@contextmanager
+def keeping(trainer: Trainer, collator: CollateFn) -> Iterator[list[str]]:
+    """Meanwhile the trainer keeps the collator's columns too. Gives those not for the model."""
+    if not trainer.args.remove_unused_columns:
+        yield []
+        return
+    trainer._set_signature_columns_if_needed()
+    taken = trainer._signature_columns
+    added = [name for name in _read_by(collator) if name not in taken]
+    trainer._signature_columns = [*taken, *added]
+    try:
+        yield added
+    finally:
+        trainer._signature_columns = taken
+
+
+def warn_of_unread(trainer: Trainer, collator: CollateFn) -> None:
+    """A collator objects to these columns itself, but under a trainer it never sees them."""
+    if not trainer.args.remove_unused_columns:
+        return
+    data = trainer.train_dataset
+    if isinstance(data, list | tuple) and data and isinstance(data[0], Mapping):
+        names = list(data[0])
+    else:
+        names = getattr(data, "column_names", None) or []
+    unread = set(names) - set(_read_by(collator))
+    if "seq_lengths" in unread:
+        warn(
+            "the rows are packs, but this collator does not read 'seq_lengths', so their documents "
+            "will see each other. Use a collator for language modelling or token classification, "
+            "or train on the rows as they were before packing"
+        )
+    rule = spec_of(collator).trains_on_prompt
+    if rule == "always" or (rule == "unless labelled" and "labels" not in names):
+        for name in sorted(unread.intersection(PROMPT_MASKS)):
+            warn(prompt_notice(name))

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fastcollate.compaction.compactor import Compactor
-from fastcollate.compaction.options import Caller, CompactOptions, Unsupported
-from fastcollate.compaction.readers import Readings, refuse_gradient
-from fastcollate.compaction.report import Log, Report
-from fastcollate.protocols import Columns
-from fastcollate.trainer import losses, regrouping
+from fastcollate.base.protocols import Columns
+from fastcollate.model.compaction.compact_options import Caller, CompactOptions, Unsupported
+from fastcollate.model.compaction.compact_report import CompactReport, Log
+from fastcollate.model.compaction.compactor import Compactor
+from fastcollate.model.compaction.readers import Readings, refuse_gradient
+from fastcollate.trainer import known_trainers, regrouping
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -35,14 +35,14 @@ class Compaction:
     # For each backward pass since the optimizer's last step: whether it reached skipped padding.
     padding_reads: list[Tensor] = field(default_factory=list)
     # Of the training or evaluation step that is under way.
-    step: tuple[Caller, Report] | None = None
+    step: tuple[Caller, CompactReport] | None = None
     # Whether the model has turned out not to share prefixes.
     shares_nothing: bool = False
 
     @contextmanager
-    def stepping(self, trainer: Trainer, caller: Caller) -> Iterator[Report]:
-        self.step = _, report = caller, Report()
-        if why := losses.obstacle(trainer):
+    def stepping(self, trainer: Trainer, caller: Caller) -> Iterator[CompactReport]:
+        self.step = _, report = caller, CompactReport()
+        if why := known_trainers.obstacle(trainer):
             report.refuse(self.options.methods, Unsupported(why))
         try:
             yield report
@@ -57,10 +57,12 @@ class Compaction:
 
     @contextmanager
     def active(
-        self, trainer: Trainer, model: Module, caller: Caller, report: Report
+        self, trainer: Trainer, model: Module, caller: Caller, report: CompactReport
     ) -> Iterator[None]:
         """`model` is the one that is trained, in its wrappers. A reference is compacted too."""
-        found = () if losses.obstacle(trainer) else (getattr(trainer, "ref_model", None), model)
+        found = (
+            () if known_trainers.obstacle(trainer) else (getattr(trainer, "ref_model", None), model)
+        )
         with ExitStack() as scope:
             for one in dict.fromkeys(one for one in found if isinstance(one, Module)):
                 compactor = Compactor(
@@ -72,7 +74,7 @@ class Compaction:
 
     @contextmanager
     def through_backward(
-        self, trainer: Trainer, model: Module, caller: Caller, report: Report
+        self, trainer: Trainer, model: Module, caller: Caller, report: CompactReport
     ) -> Iterator[None]:
         """sentence-transformers' cached losses call the model again in the backward pass.
 
@@ -80,7 +82,7 @@ class Compaction:
         be made from another thread.
         """
         with ExitStack() as scope:
-            if losses.is_stock_retrieval(trainer, model):
+            if known_trainers.is_stock_retrieval(trainer, model):
                 scope.enter_context(torch.autograd.set_multithreading_enabled(False))
                 scope.enter_context(self.active(trainer, model, caller, report))
             yield
@@ -102,7 +104,7 @@ class _Stepping(Trainer):  # type: ignore[misc]
     _compaction: Compaction
 
     def training_step(self, model: Module, *args: Any, **kwargs: Any) -> Any:
-        own, caller = self._compaction, losses.caller_of(self, model, is_training=True)
+        own, caller = self._compaction, known_trainers.caller_of(self, model, is_training=True)
         with (
             own.stepping(self, caller) as report,
             own.through_backward(self, model, caller, report),
@@ -133,7 +135,7 @@ class Compacting(_Stepping):
         if getattr(self.args, "predict_with_generate", False) and not prediction_loss_only:
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
         caller = replace(
-            losses.caller_of(self, model, is_training=False),
+            known_trainers.caller_of(self, model, is_training=False),
             reads_only_loss=bool(prediction_loss_only),
             returns_predictions=not prediction_loss_only,
             labels=_labels(inputs),
@@ -158,7 +160,9 @@ class CompactingOnline(_Stepping):
             return super()._get_per_token_logps_and_entropies(model, *args, **kwargs)
 
     def prediction_step(self, model: Module, *args: Any, **kwargs: Any) -> Any:
-        with self._compaction.stepping(self, losses.caller_of(self, model, is_training=False)):
+        with self._compaction.stepping(
+            self, known_trainers.caller_of(self, model, is_training=False)
+        ):
             return super().prediction_step(model, *args, **kwargs)
 
     def _prepare_inputs(self, *args: Any, **kwargs: Any) -> Any:

@@ -7,15 +7,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from fastcollate.collation.foreign import needs_of
-from fastcollate.collation.packed import Packed
+from fastcollate.base.protocols import CollateFn
 from fastcollate.collators.flattening import DataCollatorWithFlattening
-from fastcollate.protocols import CollateFn
+from fastcollate.collators.shared.inferred_spec import spec_of
+from fastcollate.collators.shared.packed import Packed
 
 
 def packed(collator: CollateFn) -> CollateFn:
     """One that joins rows, if this kind can."""
-    if needs_of(collator).layout == "packed":
+    if spec_of(collator).layout == "packed":
         return collator
     if hasattr(collator, "layout"):
         return _changed(collator, layout=Packed())

@@ -13,19 +13,18 @@ from torch.utils.data import DataLoader, Dataset
 from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import seed_worker
 
-from fastcollate.collation.foreign import needs_of
-from fastcollate.leaks.remedies import Remedy
-from fastcollate.protocols import CollateFn, Columns
-from fastcollate.sources.arrow import is_dataset
-from fastcollate.sources.kinds import is_stream
-from fastcollate.sources.previewed import Previewed
+from fastcollate.base.protocols import CollateFn, Columns
+from fastcollate.collators.inputs.arrow_tables import is_dataset
+from fastcollate.collators.shared.inferred_spec import spec_of
+from fastcollate.data.sources.kinds import is_stream
+from fastcollate.data.sources.previewed import Previewed
+from fastcollate.model.leaks.remedies import Remedy
 from fastcollate.trainer import layouts
-from fastcollate.trainer.budget import Budget, ranks_share_batches, seed_of
+from fastcollate.trainer.budget import Budget, seed_of
 from fastcollate.trainer.checkpoints import TrainingLoader
-from fastcollate.trainer.collating import Collating, Training
-from fastcollate.trainer.columns import keeping
-from fastcollate.trainer.resuming import PlannedBatches
-from fastcollate.trainer.streams import PlannedStream
+from fastcollate.trainer.collating import Collating, Training, keeping
+from fastcollate.trainer.known_trainers import ranks_share_batches
+from fastcollate.trainer.resuming import PlannedBatches, PlannedStream
 
 
 @contextmanager
@@ -37,11 +36,11 @@ def for_evaluation(
     if gathers or (budget and budget.pack):
         collator = layouts.padded(collator)
     collator = layouts.with_options(collator, remedy.layout)
-    needs = needs_of(collator)
+    spec = spec_of(collator)
     with keeping(trainer, collator) as hidden:
-        collate = Collating(collator, hidden, remedy if needs.layout == "packed" else Remedy())
-        if gathers and needs.reads_packs:
-            collate._check_batch = partial(_check_lines, needs.ids)
+        collate = Collating(collator, hidden, remedy if spec.layout == "packed" else Remedy())
+        if gathers and spec.reads_packs:
+            collate._check_batch = partial(_check_lines, spec.ids)
         with _using(trainer, collate):
             yield
 
@@ -68,22 +67,23 @@ def for_training(
         if budget is None:
             with _using(trainer, collate):
                 return TrainingLoader(stock(), collate)
-        collate._check_batch = partial(budget.check, needs_of(collator))
-        data, plan = budget.plan(trainer, collator)
+        collate._check_batch = partial(budget.check, spec_of(collator))
+        data, sampler = budget.plan(trainer, collator)
         planned: PlannedBatches | PlannedStream
         if is_stream(trainer.train_dataset):
-            mean_rows = _mean_over_ranks(trainer, len(data) / len(plan))
+            mean_rows = _mean_over_ranks(trainer, len(data) / len(sampler))
             planned = PlannedStream(
                 partial(budget.plan_stream, args, Previewed.of(trainer), collator)
             )
-            plan, loader = planned.plan, _prepared(trainer, planned, collate, batch_size=None)
+            loader = _prepared(trainer, planned, collate, batch_size=None)
         else:
-            mean_rows = len(data) / (len(plan) * args.world_size)
-            planned = PlannedBatches(plan.batch_sampler)
+            mean_rows = len(data) / (len(sampler) * args.world_size)
+            planned = PlannedBatches(sampler)
             loader = _prepared(trainer, data, collate, batch_sampler=planned)
-    answers = needs_of(collator).answers
+    answers = spec_of(collator).answers
     mean_lines = mean_rows * (answers.lines if answers else 1)
-    return TrainingLoader(loader, collate, planned, _described(plan.state_dict(), args), mean_lines)
+    batching = _described(planned.sampler.state_dict(), args)
+    return TrainingLoader(loader, collate, planned, batching, mean_lines)
 
 
 def _mean_over_ranks(trainer: Trainer, own: float) -> float:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fastcollate.protocols import Columns
-from fastcollate.trainer.losses import ONLINE, is_among, is_defined_by
+from fastcollate.base.protocols import Columns
+from fastcollate.trainer.known_trainers import ONLINE, is_among, is_defined_by
 
 if TYPE_CHECKING:
     from transformers import Trainer

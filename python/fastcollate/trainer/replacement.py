@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from fastcollate import trl
-from fastcollate.collation.base import Collator
+from fastcollate.base.protocols import CollateFn
 from fastcollate.collators.default import DefaultDataCollator, default_data_collator
 from fastcollate.collators.flattening import DataCollatorWithFlattening
 from fastcollate.collators.language_modeling import DataCollatorForLanguageModeling
@@ -16,10 +16,10 @@ from fastcollate.collators.multiple_choice import DataCollatorForMultipleChoice
 from fastcollate.collators.padding import DataCollatorWithPadding
 from fastcollate.collators.permutation import DataCollatorForPermutationLanguageModeling
 from fastcollate.collators.seq2seq import DataCollatorForSeq2Seq
+from fastcollate.collators.shared.collator import Collator
 from fastcollate.collators.token_classification import DataCollatorForTokenClassification
 from fastcollate.collators.whole_words import DataCollatorForWholeWordMask
-from fastcollate.protocols import CollateFn
-from fastcollate.trainer.versions import stock_class
+from fastcollate.trainer.known_trainers import stock_class
 
 if TYPE_CHECKING:
     from datasets import Dataset

@@ -7,107 +7,140 @@ epoch has had other ranks, and for a mixture, whose epochs differ in length.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
-from itertools import repeat
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice, pairwise, repeat
+from typing import Any, NamedTuple
 
+from torch.utils.data import IterableDataset
 from transformers import TrainingArguments
 
-from fastcollate.loader.position import Position
-from fastcollate.loader.sampler import BatchSampler
-from fastcollate.loader.settings import taken
-from fastcollate.loader.state import seal
-from fastcollate.trainer.entry import Entry, Place
+from fastcollate.base.protocols import Row
+from fastcollate.data.loader.old_plans import NO_OLD_PLAN, OldPlan, undercounted_through
+from fastcollate.data.loader.position import Position
+from fastcollate.data.loader.row_sampler import RowSampler
+from fastcollate.data.loader.saved_state import seal
+from fastcollate.data.loader.settings import StepsAtWorldSize, count_steps
+from fastcollate.data.loader.stream_sampler import StreamSampler
+from fastcollate.trainer.checkpoint_entry import Entry, Place
+
+_RANK_SETTINGS = ("world_size", "drop_last")
+
+
+class Schedule(NamedTuple):
+    """The length of a run. Its steps are the optimizer's."""
+
+    epochs: int
+    steps_per_epoch: int
+    steps: int
 
 
 class PlannedBatches:
     """The `batch_sampler` of a trainer with a budget."""
 
-    def __init__(self, sampler: BatchSampler) -> None:
-        self._sampler = sampler
+    def __init__(self, sampler: RowSampler) -> None:
+        self.sampler = sampler
         # The batches that the trainer will skip in the resumed epoch. They come as empty lists.
         self._skipped = 0
 
     def set_epoch(self, epoch: int) -> None:
-        self._sampler.set_epoch(epoch)
+        self.sampler.set_epoch(epoch)
 
     def __len__(self) -> int:
-        start = self._sampler._position.start
-        return len(self._sampler) + (self._skipped - start if start else 0)
+        start = self.sampler.position.start
+        return len(self.sampler) + (self._skipped - start if start else 0)
 
     def __iter__(self) -> Iterator[list[Any]]:
-        yield from repeat([], self._skipped if self._sampler._position.start else 0)
-        yield from self._sampler
+        yield from repeat([], self._skipped if self.sampler.position.start else 0)
+        yield from self.sampler
 
     def resume(self, entry: Entry, now: Mapping[str, Any], global_step: int) -> Place:
-        """`now` describes these batches, as `entry.batching` does those of the checkpoint."""
-        sampler, saved = self._sampler, entry.batching
+        """Goes to the checkpoint's place. `now` is this run's counterpart of `entry.batching`."""
+        sampler, saved = self.sampler, entry.batching
         if saved is None:
             entry.check_same(now)
         assert saved is not None
-        free = ["gradient_accumulation_steps"]
-        # A plan that has changed may need `drop_last`, where the saved one did not.
-        may_have_changed = entry.is_undercounted and sampler._planner.has_undercounted_plan
-        if saved["world_size"] != now["world_size"] or may_have_changed:
-            free += ["world_size", "drop_last"]
-        expected = {**now, **{name: saved[name] for name in free}}
+        may_differ = ["gradient_accumulation_steps"]
+        # The current plan may need `drop_last` where an undercounted one did not.
+        is_undercounted = entry.is_undercounted and sampler.sizes.has_undercounted_plan
+        if saved["world_size"] != now["world_size"] or is_undercounted:
+            may_differ += _RANK_SETTINGS
+        expected = {**now, **{name: saved[name] for name in may_differ}}
         entry.check_same(expected | {"order": saved.get("order")})
-        first = sampler._plan(Position(0, undercounted_steps=int(may_have_changed)), entry.ranks())
-        entry.check_same(expected | {"order": seal(first.checksum, 0)})
+        old = undercounted_through(0) if is_undercounted else NO_OLD_PLAN
+        first_epoch = sampler.plan(Position(0, old_plan=old), entry.ranks())
+        entry.check_same(expected | {"order": seal(first_epoch.checksum, 0)})
         if (place := entry.place) is None:
-            accumulated, steps = saved[free[0]], len(first) // saved["world_size"]
+            accumulated = saved["gradient_accumulation_steps"]
+            steps = len(first_epoch) // saved["world_size"]
             epoch, updates = divmod(global_step, -(-steps // accumulated))
             place = Place(Position(epoch).resumed_at(updates * accumulated), updates)
-        position = place.position
-        last = entry.ranks(position.step - taken(position.earlier)[0])
-        if may_have_changed:
-            last = sampler._leave_undercounted_plan(position, last)
-        sampler._hand_over(position, last)
-        if position.step >= sampler._steps_of(position):
-            place = Place(Position(position.epoch + 1), 0)
-        sampler._reset(place.position.resumed_at(place.position.step))
-        self._skipped = place.updates * now["gradient_accumulation_steps"]
-        return place
+        position, updates = place
+        last = entry.ranks(position.step - count_steps(position.earlier))
+        sampler.resume(position, last, is_undercounted)
+        if position.step >= len(sampler):
+            sampler.set_epoch(position.epoch + 1)
+            updates = 0
+        self._skipped = updates * now["gradient_accumulation_steps"]
+        return Place(sampler.position.resumed_at(sampler.position.step), updates)
 
     def schedule(
         self, args: TrainingArguments, place: Place, global_step: int, per_epoch: int
-    ) -> tuple[int, int, int] | None:
-        """The epochs, the steps of one and the steps in all, unless the trainer's own are right."""
-        sampler, (position, updates) = self._sampler, place
+    ) -> Schedule | None:
+        """The length of the whole run; `None` if the trainer's own estimate is right."""
+        sampler, (position, updates) = self.sampler, place
 
         def updates_in(batches: int) -> int:
             return max(-(-batches // args.gradient_accumulation_steps), 1)
 
-        own = updates_in(len(self))
-        is_plain = (position.epoch, updates, own) == (*divmod(global_step, per_epoch), per_epoch)
-        if is_plain and sampler._is_regular:
+        current = updates_in(len(self))
+        is_at_place = (position.epoch, updates) == divmod(global_step, per_epoch)
+        if is_at_place and current == per_epoch and sampler.is_regular:
             return None
-        begun, epochs = global_step - updates, args.num_train_epochs - position.epoch
+        before, epochs_left = global_step - updates, args.num_train_epochs - position.epoch
         if args.max_steps > 0:
             # A mixture's later epochs may be shorter. The trainer stops at `max_steps` anyway.
-            later = max(-(-(args.max_steps - begun - own) // per_epoch), 0)
-            count = position.epoch + 1 + later * (1 if sampler._is_regular else 2)
-            return count, _Dividing(per_epoch, place), args.max_steps
-        steps = own * min(epochs, 1)
-        for nth in range(1, math.ceil(epochs)):
-            batches = sampler._steps_of(Position(position.epoch + nth))
-            steps += updates_in(batches) * min(epochs - nth, 1)
-        count = math.ceil(args.num_train_epochs)
-        return count, _Dividing(per_epoch, place), max(begun + math.ceil(steps), 1)
+            later = max(-(-(args.max_steps - before - current) // per_epoch), 0)
+            epochs = position.epoch + 1 + later * (1 if sampler.is_regular else 2)
+            steps = args.max_steps
+        else:
+            left = current * min(epochs_left, 1)
+            for nth in range(1, math.ceil(epochs_left)):
+                batches = sampler.steps_of(Position(position.epoch + nth))
+                left += updates_in(batches) * min(epochs_left - nth, 1)
+            epochs, steps = math.ceil(args.num_train_epochs), max(before + math.ceil(left), 1)
+        # The trainer takes the steps of the current epoch for a remainder, so they must be fewer.
+        return Schedule(epochs, max(per_epoch, updates + 1), steps)
 
 
-class _Dividing(int):
-    """An epoch's steps. Dividing by it gives the place, for which transformers 4 has no hook."""
+class PlannedStream(IterableDataset):  # type: ignore[misc]
+    """The dataset of a trainer with a budget and a stream. Each item is the rows of one batch."""
 
-    _place: Place
+    def __init__(self, plan: Callable[[StepsAtWorldSize | None, OldPlan], StreamSampler]) -> None:
+        """`plan` is `Budget.plan_stream`, with its first arguments given."""
+        self._plan, self.sampler = plan, plan(None, NO_OLD_PLAN)
+        self._replayed = Position(0)
 
-    def __new__(cls, steps: int, place: Place) -> _Dividing:
-        made = super().__new__(cls, steps)
-        made._place = place
-        return made
+    def resume(self, entry: Entry, now: Mapping[str, Any], batches: int) -> Position:
+        """Prepares to give the `batches` again that the trainer will skip, as they were planned."""
+        saved = entry.batching or now
+        has_other_ranks = saved["world_size"] != now["world_size"] and not now["sharded"]
+        may_differ = _RANK_SETTINGS if has_other_ranks else ()
+        entry.check_same({**now, **{name: saved[name] for name in may_differ}})
+        earlier = entry.place.position.earlier if entry.place else ()
+        if has_other_ranks:
+            earlier += (entry.ranks(batches - count_steps(earlier)),)
+        self._replayed = Position(0, earlier=earlier, old_plan=entry.old_plan(batches))
+        self.sampler = self._plan(None, self._replayed.old_plan)
+        return self._replayed
 
-    def __rfloordiv__(self, _global_step: int) -> int:
-        return self._place.position.epoch
+    def set_epoch(self, epoch: int) -> None:
+        self._replayed = Position(epoch) if epoch else self._replayed
+        self.sampler.set_epoch(epoch)
 
-    def __rmod__(self, _global_step: int) -> int:
-        return self._place.updates
+    def __iter__(self) -> Iterator[list[Row]]:
+        earlier, old = self._replayed.earlier, self._replayed.old_plan
+        samplers = [*(self._plan(ranks, old) for ranks in earlier), self.sampler]
+        for ranks, (sampler, following) in zip(earlier, pairwise(samplers), strict=True):
+            yield from islice(sampler, ranks.steps)
+            following.load_state_dict(sampler.state_dict())
+        yield from self.sampler

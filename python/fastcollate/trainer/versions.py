@@ -1,4 +1,4 @@
-"""What kind of trainer `attach` is given, and the versions of transformers that it serves."""
+"""Checks that an argument is a trainer, of a version that we support. It imports no library."""
 
 from __future__ import annotations
 
@@ -11,25 +11,6 @@ if TYPE_CHECKING:
 
 def transformers_version() -> tuple[int, ...]:
     return tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2]))
-
-
-def stock_class(trainer: Trainer) -> type[Trainer]:
-    """The trainer's class as it was before `attach`."""
-    return getattr(trainer, "_stock", type(trainer))
-
-
-def is_online(trainer: Trainer) -> bool:
-    """Whether it generates its own batches, as GRPO and RLOO do."""
-    kinds = (kind for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.trainer."))
-    return any(kind.__name__ in ("GRPOTrainer", "RLOOTrainer") for kind in kinds)
-
-
-def check_collates(trainer: Trainer) -> None:
-    if any(kind.__module__.startswith("sentence_transformers.") for kind in type(trainer).__mro__):
-        raise ValueError(
-            "sentence-transformers' trainers are unsupported by attach, unless compact=True is its "
-            "only argument: their losses need the columns that their own collator makes"
-        )
 
 
 def check_trainer(trainer: Trainer, caller: str) -> None:

@@ -60,7 +60,7 @@ impl From<Failure> for PyErr {
 #[cold]
 fn row_error(problem: String, row: Option<usize>, column: Option<String>) -> PyErr {
     Python::attach(|py| {
-        let class = py.import("fastcollate.errors")?.getattr("RowError")?;
+        let class = py.import("fastcollate.base.errors")?.getattr("RowError")?;
         class.call1((problem, row, column)).map(PyErr::from_value)
     })
     .unwrap_or_else(|error| error)

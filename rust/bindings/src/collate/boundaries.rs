@@ -16,7 +16,7 @@ use crate::framework::Framework;
 use crate::output::Output;
 
 from_attributes! {
-    /// `fastcollate.collation.joining.Boundaries`, which says what each field means.
+    /// `fastcollate.collators.shared.joining.Boundaries`, which says what each field means.
     pub struct Options<'py> {
         position_ids_start: Option<i64>,
         padding_positions: Bound<'py, PyString>,

@@ -1,4 +1,4 @@
-//! The named tuples of `fastcollate.collation.pad_options`, which says what each field means.
+//! The named tuples of `fastcollate.collators.shared.pad_options`, which says what each field means.
 
 use fastcollate_core::columns::{IGNORE, LABELS, Pad, Role, role};
 use fastcollate_core::documents::Cut;

@@ -159,7 +159,7 @@ impl<'py, T: Id> View<'py, T> {
     }
 }
 
-/// `fastcollate.collation.draws.Draws`.
+/// `fastcollate.collators.shared.draws.Draws`.
 #[derive(FromPyObject)]
 pub struct DrawOptions(u64, u64, Option<u64>);
 
@@ -169,7 +169,7 @@ impl From<DrawOptions> for Draws {
     }
 }
 
-/// `fastcollate.collation.vocabulary.Vocabulary`.
+/// `fastcollate.collators.shared.vocabulary.Vocabulary`.
 #[derive(FromPyObject)]
 pub struct VocabularyArrays<'py>(PyReadonlyArray1<'py, u8>, PyReadonlyArray1<'py, u32>);
 

@@ -13,7 +13,7 @@ use crate::collate::placed::Placed;
 use crate::error::Result;
 
 from_attributes! {
-    /// `fastcollate.collation.masking.Masking`.
+    /// `fastcollate.collators.shared.masking.Masking`.
     pub struct Masking<'py> {
         mask_id: i64,
         probability: f64,

@@ -1,0 +1,1 @@
+"""What every other part uses: errors, types, and checks of arguments."""

@@ -1,0 +1,1 @@
+"""How collators read rows that are not plain dicts, and Arrow tables in place."""

@@ -1,0 +1,32 @@
+"""Finds a subclass's overrides of methods that transformers calls, and we don't."""
+
+from __future__ import annotations
+
+import inspect
+from functools import lru_cache
+
+from fastcollate.base.module_names import is_ours
+
+_FOR_WORDS = ("_whole_word_mask", "_calc_word_ids_and_prob_mask", "_shuffle")
+_FOR_TENSORFLOW = ("tf_mask_tokens", "tf_bernoulli")
+
+
+@lru_cache(maxsize=64)
+def ignored_overrides(cls: type, has_words: bool, is_tensorflow: bool) -> tuple[str, ...]:
+    """Those that transformers would call for such a batch, unless the subclass calls them."""
+    own = [kind for kind in cls.__mro__ if not is_ours(kind)]
+    methods = [(name, value) for kind in own for name, value in vars(kind).items()]
+
+    def is_called(hook: str) -> bool:
+        others = (inspect.unwrap(value) for name, value in methods if name != hook)
+        return any(inspect.isfunction(one) and _mentions(one.__code__, hook) for one in others)
+
+    hooks = _FOR_WORDS * has_words + _FOR_TENSORFLOW * is_tensorflow
+    return tuple(hook for hook in hooks if hasattr(cls, hook) and not is_called(hook))
+
+
+def _mentions(code: object, name: str) -> bool:
+    """Comprehensions and inner functions have code of their own, among the constants."""
+    return inspect.iscode(code) and (
+        name in code.co_names or any(_mentions(inner, name) for inner in code.co_consts)
+    )

@@ -1,0 +1,61 @@
+"""The options of the masked-LM kernel."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Protocol
+
+from fastcollate.base.arguments import count, probability
+from fastcollate.base.protocols import Tokenizer
+from fastcollate.collators.shared.tokenizer_fields import mask_id_of
+
+
+class Masking(NamedTuple):
+    mask_id: int
+    probability: float
+    masked: float
+    random: float
+    at_least: int
+    # "tokens", "markers" (the vocabulary's), "word_ids" or "offset_mapping".
+    words: str
+    # Whether words are taken while they fit a share of the length, as for BERT, or each by chance.
+    has_budget: bool
+
+
+class MaskingFields(Protocol):
+    tokenizer: Tokenizer
+    mlm_probability: float | None
+    mask_replace_prob: float
+    random_replace_prob: float
+    min_masked: int
+
+
+WORD_COLUMNS = ("word_ids", "offset_mapping")
+
+
+def masking_of(collator: MaskingFields, words: str, has_budget: bool = False) -> Masking:
+    """The collator's fields as they are now, checked."""
+    return Masking(
+        mask_id(collator.tokenizer),
+        probability("mlm_probability", collator.mlm_probability),
+        *replacement(collator.mask_replace_prob, collator.random_replace_prob),
+        count("min_masked", collator.min_masked, least=0),
+        words,
+        has_budget,
+    )
+
+
+def mask_id(tokenizer: Tokenizer) -> int:
+    index = mask_id_of(tokenizer)
+    if index is None:
+        raise ValueError(
+            "the tokenizer has no mask token; add one with add_special_tokens, "
+            "or train causally with DataCollatorForLanguageModeling(mlm=False)"
+        )
+    return int(index)
+
+
+def replacement(masked: float, random: float) -> tuple[float, float]:
+    shares = probability("mask_replace_prob", masked), probability("random_replace_prob", random)
+    if sum(shares) > 1:
+        raise ValueError("mask_replace_prob and random_replace_prob add up to more than 1")
+    return shares

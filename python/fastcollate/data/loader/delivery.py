@@ -1,0 +1,89 @@
+"""Fetches, collates and hands over the batches that a sampler plans."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from fastcollate.base.errors import RowError, name_dataset_row
+from fastcollate.base.protocols import CollateFn
+from fastcollate.collators.shared.draws import BatchSeed
+from fastcollate.collators.shared.objective import RandomCollator
+from fastcollate.data.loader.budget_check import check_budget
+from fastcollate.data.loader.position import Position, Step
+from fastcollate.data.loader.row_sampler import RowSampler
+from fastcollate.data.loader.stream_sampler import StreamSampler
+
+if TYPE_CHECKING:
+    from fastcollate.data.loader.device import Mover
+
+
+class Delivery:
+    def __init__(self, sampler: RowSampler | StreamSampler) -> None:
+        self.sampler, self.collator = sampler, sampler.collator
+        self.spec, self.settings = sampler.spec, sampler.settings
+
+    def batches(self, collate: CollateFn, mover: Mover | None) -> Iterator[Any]:
+        """One pass. `collate` is the collator, or a call of it for another framework."""
+        sampler, kind = self.sampler, type(self.collator)
+        # Our collators take the epoch from the `BatchSeed`, and may be in use elsewhere too.
+        has_own_hooks = any(
+            getattr(kind, hook, None) is not getattr(RandomCollator, hook)
+            for hook in ("set_epoch", "state_dict")
+        )
+        with sampler.open_pass(uses_collator=has_own_hooks) as one:
+            steps = sampler.remaining(one.position)
+            made: Iterator[tuple[Step, Any]] = ((at, self._batch(collate, at)) for at in steps)
+            if mover is not None:
+                made = self._moved(made, mover, one.position)
+            for step, batch in made:
+                sampler.advance(one.position, step)
+                yield batch
+                one.take_over()
+
+    def preview(self, collate: CollateFn) -> Any:
+        """The first batch, or `None`. Neither the position nor the collator's state moves."""
+        if (first := self.sampler.first_step()) is None:
+            return None
+        before = self.sampler.collator_state()
+        batch = self._batch(collate, first)
+        if before is not None:
+            self.sampler.collator.load_state_dict(before)
+        return batch
+
+    def steps(self) -> int | None:
+        """The steps of every pass, or `None` if the next or a later one may have another number."""
+        if self.sampler.position.start or isinstance(self.sampler, StreamSampler):
+            return None
+        return len(self.sampler) if self.sampler.is_regular else None
+
+    def _batch(self, collate: CollateFn, step: Step) -> Any:
+        rows, settings = self.sampler.take(step), self.settings
+        try:
+            batch = BatchSeed(settings.seed, step.epoch, step.batch).collate(collate, rows)
+        except RowError as error:
+            name_dataset_row(error, step.rows)
+            raise
+        if settings.max_tokens is not None or settings.pack is not None:
+            max_tokens = None if step.may_exceed_budget else settings.max_tokens
+            check_budget(batch, self.spec, max_tokens, settings.pack, settings.batch_size)
+        return batch
+
+    def _moved(
+        self, made: Iterator[tuple[Step, Any]], mover: Mover, position: Position
+    ) -> Iterator[tuple[Step, Any]]:
+        """Where copies overlap, starts the next batch's before it hands one over."""
+        started = ((step, mover.start(batch)) for step, batch in made)
+        current = next(started, None)
+        while current is not None:
+            following, failure = None, None
+            if mover.overlaps:
+                position.collator = self.sampler.collator_state()
+                try:
+                    following = next(started, None)
+                except Exception as error:  # It belongs to the next step.
+                    failure = error
+            yield current[0], mover.finish(*current[1])
+            if failure is not None:
+                raise failure
+            current = following if mover.overlaps else next(started, None)

@@ -1,0 +1,115 @@
+"""Deals a stream's planned windows to the ranks, so that all take the same number of steps."""
+
+from __future__ import annotations
+
+import sys
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastcollate.base.protocols import Row
+from fastcollate.data.loader.grouping import RowGroups
+from fastcollate.data.loader.planner import even_out
+from fastcollate.data.loader.settings import Settings
+from fastcollate.data.loader.stream_plan import PlannedWindow
+
+# Rows left over are counted no further than this, since a stream may be endless.
+_MOST_COUNTED = 10_000
+
+# Rows, each with its number in the stream.
+Numbered = list[tuple[int, Row]]
+
+
+class RankBatch(NamedTuple):
+    """One rank's rows for a step. After it, all ranks have had `used` units of `plan`."""
+
+    rows: Numbered
+    plan: PlannedWindow
+    used: int
+
+
+class WindowBatches(NamedTuple):
+    """The steps that a window completed, and the rows that the stream's end left without one."""
+
+    batches: list[RankBatch]
+    left_over: int = 0
+
+
+class LeftOver(NamedTuple):
+    rows: int
+    is_exact: bool
+
+
+def units_in_batch(settings: Settings) -> int:
+    return 1 if settings.max_tokens is not None else settings.batch_size or 1
+
+
+def shard(
+    plans: Iterable[PlannedWindow], used: int, settings: Settings, rank: int
+) -> Iterator[WindowBatches]:
+    """Units that don't fill a step wait for the next window's, so only the last step is short."""
+    size = units_in_batch(settings)
+    waiting: list[Numbered] = []
+    plan = None
+    for plan in plans:
+        window = plan.window
+        order, offsets = plan.units.rows.tolist(), plan.units.offsets.tolist()
+        batches = []
+        for unit in range(used, len(plan.units)):
+            numbers = order[offsets[unit] : offsets[unit + 1]]
+            waiting.append([(window.first + at, window.rows[at]) for at in numbers])
+            if len(waiting) == size * settings.world_size:
+                mine = waiting[rank * size : (rank + 1) * size]
+                batches.append(RankBatch([row for part in mine for row in part], plan, unit + 1))
+                waiting = []
+        used = 0
+        yield WindowBatches(batches)
+    if plan is None or not waiting:
+        return
+    rows = [row for part in waiting for row in part]
+    if settings.drop_last or len(rows) < settings.world_size:
+        yield WindowBatches([], len(rows))
+        return
+    starts = np.cumsum([0, *map(len, waiting)])[:-1:size]
+    units = RowGroups(np.arange(len(rows), dtype=np.int64), np.append(starts, len(rows)))
+    last = even_out(units, settings.world_size, drop_last=False)[rank]
+    yield WindowBatches([RankBatch([rows[at] for at in last.tolist()], plan, len(plan.units))])
+
+
+def steps_of_shared_stream(
+    windows: Iterator[WindowBatches],
+) -> Generator[RankBatch, None, LeftOver]:
+    """For ranks that read the same stream, and so come to its end together."""
+    left_over = 0
+    for batches, rows in windows:
+        yield from batches
+        left_over += rows
+    return LeftOver(left_over, True)
+
+
+def steps_of_own_streams(windows: Iterator[WindowBatches]) -> Generator[RankBatch, None, LeftOver]:
+    """For ranks with a stream each. They take the steps that all have ready, then count again."""
+    ready: deque[RankBatch] = deque()
+    left_over = 0
+    while True:
+        while not ready and (window := next(windows, None)):
+            ready.extend(window.batches)
+            left_over += window.left_over
+        if (steps := min(_all_gather(len(ready)))) == 0:
+            break
+        for _ in range(steps):
+            yield ready.popleft()
+    left_over += sum(len(batch.rows) for batch in ready)
+    while (window := next(windows, None)) and left_over <= _MOST_COUNTED:
+        left_over += window.left_over + sum(len(batch.rows) for batch in window.batches)
+    counts, ends = zip(*_all_gather((left_over, window is None)), strict=True)
+    return LeftOver(sum(counts), all(ends))
+
+
+def _all_gather(value: Any) -> list[Any]:
+    distributed = sys.modules["torch.distributed"]
+    values: list[Any] = [None] * distributed.get_world_size()
+    distributed.all_gather_object(values, value)
+    return values

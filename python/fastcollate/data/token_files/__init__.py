@@ -1,0 +1,1 @@
+"""`TokenRows`, and the formats of the files that it maps."""

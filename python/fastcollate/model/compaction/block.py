@@ -1,0 +1,30 @@
+"""Compacts the calls of a model in a block of the user's own code."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from torch.nn import Module
+
+from fastcollate.model.compaction.compact_options import Caller, CompactOptions, Unsupported
+from fastcollate.model.compaction.compact_report import CompactReport, Log
+from fastcollate.model.dry_run import needs_one_part
+from fastcollate.model.structure import RootInfo
+
+
+@contextmanager
+def block(model: Module, options: CompactOptions, caller: Caller) -> Iterator[CompactReport]:
+    info, report = RootInfo.of(model), CompactReport()
+    if info.obstacle:
+        report.refuse(options.methods, Unsupported(info.obstacle))
+        yield report
+    else:
+        # It imports transformers, which a model without any of its parts doesn't need.
+        from fastcollate.model.compaction.compactor import Compactor
+
+        caller = replace(caller, may_replay=True, needs_one_part=needs_one_part(model))
+        with Compactor(model, options, caller, report).active():
+            yield report
+    info.checks.setdefault("log", Log()).write(report, "In your code")

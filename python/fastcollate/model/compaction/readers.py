@@ -1,0 +1,161 @@
+"""Ways to see whether a head or a loss reads the outputs that `compact` leaves out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fastcollate.model.compaction.calls import StackBatch
+from fastcollate.model.compaction.unique_tokens import token_axis
+from fastcollate.model.tensors import (
+    map_tensors,
+    relative_difference,
+    rounding_error,
+    tensors_in,
+    to_device,
+)
+
+_PER_TOKEN = ("last_hidden_state", "hidden_states", "router_logits")
+
+
+@dataclass
+class Readings:
+    """What a head or a loss has been seen to read. Each kind of padding is judged by itself."""
+
+    ignored_padding: set[str] = field(default_factory=set)
+    read_padding: set[str] = field(default_factory=set)
+    # `None` until a step has ended in which it was given logits.
+    reads_logits: bool | None = None
+    has_got_logits: bool = False
+
+    def end_step(self) -> None:
+        if self.has_got_logits:
+            self.reads_logits = bool(self.reads_logits)
+
+    def note(self, kinds: set[str], is_read: bool) -> None:
+        (self.read_padding if is_read else self.ignored_padding).update(kinds)
+
+    def reads_any(self, kinds: set[str]) -> bool:
+        return not self.read_padding.isdisjoint(kinds)
+
+    def has_seen(self, kinds: set[str]) -> bool:
+        return kinds <= self.ignored_padding or self.reads_any(kinds)
+
+
+def padding_kinds(batch: StackBatch) -> set[str]:
+    """Of the positions that would be left out."""
+    sides = {"left": batch.before_first, "right": batch.after_last}
+    sides["within"] = ~(batch.before_first | batch.after_last)
+    return {kind for kind, marks in sides.items() if (marks & ~batch.kept).any()}
+
+
+class DroppedOutputs:
+    """A stack's outputs at the positions that are left out."""
+
+    def __init__(self, kept: NDArray[np.bool_], device: torch.device) -> None:
+        self._dropped = to_device(~kept, device)
+
+    def marks(self, tensor: Tensor) -> Tensor | None:
+        """They broadcast over a tensor that has features for each token, and else are `None`."""
+        dropped = self._dropped.to(tensor.device)
+        if tensor.ndim == 2 and len(tensor) == dropped.numel():
+            return dropped.view(-1, 1)
+        axis = token_axis(tensor, *dropped.shape) if tensor.ndim > 2 else None
+        return (
+            None if axis is None else dropped.view(*dropped.shape, *[1] * (tensor.ndim - axis - 2))
+        )
+
+    def fill(self, output: Any, with_noise: bool) -> None:
+        """With zeros, or with what no reader could overlook."""
+
+        def filled(tensor: Tensor) -> Tensor:
+            if (marks := self.marks(tensor)) is None:
+                return tensor
+            if not with_noise:
+                return tensor.masked_fill(marks, 0)
+            # It draws nothing, so that the rest of the model draws what it does without it.
+            noise = 10 * torch.arange(tensor.shape[-1], device=tensor.device).cos()
+            return torch.where(marks, noise.to(tensor), tensor)
+
+        _change_per_token(output, filled)
+
+    def on_gradient(self, output: Any, notify: Callable[[Tensor, Tensor], None]) -> None:
+        """`notify` gets whether a gradient reaches these positions, and whether it reaches any."""
+
+        def hook(gradient: Tensor | None) -> None:
+            if gradient is not None and (marks := self.marks(gradient)) is not None:
+                # Not `!= 0`, which the NaN of a step that overflowed in float16 would pass.
+                is_read = (gradient.amax(-1, True) > 0) | (gradient.amin(-1, True) < 0)
+                notify((is_read & marks).any(), is_read.any())
+
+        for tensor in {id(one): one for one in _per_token(output)}.values():
+            if tensor.requires_grad:
+                tensor.register_hook(hook)
+
+
+def _per_token(output: Any) -> Iterator[Tensor]:
+    return tensors_in([output.get(name) for name in _PER_TOKEN])
+
+
+def require_gradient(output: Any) -> None:
+    """So that a frozen stack's outputs show who reads them. A leaf couldn't be changed in place."""
+
+    def tracked(tensor: Tensor) -> Tensor:
+        return tensor if tensor.requires_grad else tensor + tensor.new_zeros((), requires_grad=True)
+
+    _change_per_token(output, tracked)
+
+
+def _change_per_token(output: Any, change: Callable[[Tensor], Tensor]) -> None:
+    """The last of the hidden states stays the same tensor as `last_hidden_state`."""
+    changed = {id(one): change(one) for one in {id(x): x for x in _per_token(output)}.values()}
+    fields = {name: output[name] for name in _PER_TOKEN if output.get(name) is not None}
+    for name, value in map_tensors(lambda tensor: changed[id(tensor)], fields).items():
+        output[name] = value
+
+
+def refuse_gradient(is_read: Tensor) -> None:
+    """No earlier batch can show that a loss will read padding later."""
+    if is_read:
+        raise RuntimeError(
+            "this batch's loss depends on the model's outputs at padding, which compact leaves "
+            "out, so its gradient is wrong; mask the padding in the loss, or train without compact"
+        )
+
+
+def outputs_differ(first: Any, second: Any, exempt: Sequence[DroppedOutputs]) -> bool:
+    """Outputs with features for each token may differ at the positions that `exempt` drops."""
+    firsts, seconds = list(tensors_in(first)), list(tensors_in(second))
+    if not firsts or len(firsts) != len(seconds):
+        return True
+    for one, other in zip(firsts, seconds, strict=True):
+        limit = 8 * rounding_error(one) if one.is_floating_point() else 0
+        for dropped in exempt:
+            if one.shape == other.shape and (marks := dropped.marks(one)) is not None:
+                other = torch.where(marks, one, other)
+        if relative_difference(other, one) > limit:
+            return True
+    return False
+
+
+def watch_logits(output: Any, readings: Readings) -> None:
+    """Any use of the output's logits is noted."""
+
+    class Watched(Tensor):  # type: ignore[misc]
+        @classmethod
+        def __torch_function__(
+            cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            readings.reads_logits = True
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **kwargs or {})
+
+    readings.has_got_logits = True
+    if output.get("logits") is not None:
+        output["logits"] = output["logits"].as_subclass(Watched)

@@ -1,0 +1,114 @@
+"""Runs a model as training would, and leaves no trace of it."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from fastcollate.model import properties
+from fastcollate.model.foreign_code import HOOKS, dropout_rates, is_foreign
+from fastcollate.model.intercept import restore_attributes
+
+_IS_CHECKPOINTED, _CHECKPOINT = "gradient_checkpointing", "_gradient_checkpointing_func"
+# The dicts in a module that a forward pass may change. FSDP owns `_parameters`.
+_CONTAINERS = ("_modules", "_buffers", *HOOKS)
+# Buffers of these types are masks or quantized weights: large, and never written.
+_CONSTANT = (torch.bool, torch.int8, torch.uint8, torch.int32)
+_LIBRARIES = ("torch.", "transformers.", "peft.")
+# A second thread would take the first one's changes for what it must restore.
+_lock = threading.RLock()
+
+
+@contextmanager
+def dry_run(
+    all_models: Sequence[Module],
+    *,
+    keeps_dropout: bool = False,
+    keeps_hooks: bool = False,
+    adds_checkpoints: bool = False,
+) -> Iterator[None]:
+    """Afterwards the generators, the buffers, the modules and their settings are as they were.
+
+    Evaluation mode would also turn dropout off, but it would hide what couples the rows in
+    training, such as batch norm, and it would turn off gradient checkpointing.
+    """
+    modules = list(dict.fromkeys(module for model in all_models for module in model.modules()))
+    configs = [module.config for module in modules if hasattr(type(module), "config_class")]
+    owners = list({id(owner): owner for owner in modules + configs}.values())
+    with _lock, _restoring(modules, owners):
+        for module in modules:
+            _use_plain_checkpoints(module, adds_checkpoints)
+            for hooks in () if keeps_hooks else (vars(module)[name] for name in HOOKS):
+                for key in [key for key, hook in hooks.items() if is_foreign(hook)]:
+                    del hooks[key]
+        if not keeps_dropout and any(module.training for module in modules):
+            for owner in owners:
+                vars(owner).update(dict.fromkeys(dropout_rates(owner), 0.0))
+        with properties.keeping_generators(next(all_models[0].parameters()).device):
+            yield
+
+
+@contextmanager
+def _restoring(modules: list[Module], owners: list[object]) -> Iterator[None]:
+    attributes = [(owner, dict(vars(owner))) for owner in owners]
+    containers = [vars(module)[name] for module in modules for name in _CONTAINERS]
+    contents = [(one, dict(one)) for one in containers]
+    buffers = [buffer for module in modules for buffer in module.buffers(recurse=False)]
+    # A user's module may keep a metric in a list or a tensor, and add to it in place.
+    own = (one for one in modules if not type(one).__module__.startswith(_LIBRARIES))
+    held = [value for one in own for name, value in vars(one).items() if name != "_parameters"]
+    buffers += [value for value in held if type(value) is torch.Tensor and not value.requires_grad]
+    contents += [
+        (value, dict(value)) for value in held if type(value) in (dict, defaultdict, Counter)
+    ]
+    lists = [(value, list(value)) for value in held if type(value) is list]
+    copies = [(one, one.detach().clone()) for one in buffers if one.dtype not in _CONSTANT]
+    try:
+        yield
+    finally:
+        for owner, saved in attributes:
+            restore_attributes(owner, saved)
+        for one, saved in contents:
+            _restore(one, saved)
+        for items, before in lists:
+            items[:] = before
+        with torch.no_grad():
+            for buffer, copy in copies:
+                if not torch.equal(buffer, copy):
+                    buffer.copy_(copy)
+
+
+def _use_plain_checkpoints(module: Module, adds_checkpoints: bool) -> None:
+    """A reentrant checkpoint warns if there is no gradient, and needs one for its inputs."""
+    if adds_checkpoints and hasattr(module, _IS_CHECKPOINTED):
+        vars(module)[_IS_CHECKPOINTED] = True
+    if vars(module).get(_IS_CHECKPOINTED):
+        vars(module)[_CHECKPOINT] = partial(checkpoint, use_reentrant=False)
+
+
+def _restore(changed: dict[Any, Any], saved: dict[Any, Any]) -> None:
+    """No key that stays is missing meanwhile, since another thread may be using the model."""
+    for key in changed.keys() - saved.keys():
+        del changed[key]
+    changed.update(saved)
+    if hasattr(changed, "move_to_end"):  # Hooks run in their dict's order.
+        for key in saved:
+            changed.move_to_end(key)
+
+
+def needs_one_part(model: Module) -> bool:
+    """DDP can't take a weight's gradient from several reentrant checkpoints in one pass."""
+    for module in model.modules() if isinstance(model, DistributedDataParallel) else ():
+        if vars(module).get(_IS_CHECKPOINTED) and _CHECKPOINT in vars(module):
+            options = getattr(vars(module)[_CHECKPOINT], "keywords", {})
+            return bool(options.get("use_reentrant", True))
+    return False

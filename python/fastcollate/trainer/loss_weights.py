@@ -1,0 +1,94 @@
+"""Weighs the losses of batches that differ in size.
+
+A model's loss is a batch's mean, so a row among few would count for more than a row among many.
+The trainer's remedy, `num_items_in_batch`, is taken by some models and ignored by others, and
+evens out one step only. So it is withheld, and each mean is multiplied by its batch's weight.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+from transformers import Trainer
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+
+from fastcollate.base.protocols import Column, Columns
+from fastcollate.trainer.versions import transformers_version
+
+
+def of(trainer: Trainer, batches: list[Columns], mean_rows: float | None) -> list[Tensor]:
+    """The weights of a step's batches. There are none for the trainer's own, or a user's loss."""
+    is_users = trainer.compute_loss_func or getattr(trainer, "loss_is_scaled_for_ga", None)
+    if mean_rows is None or is_users or not batches:
+        return []
+    # Before transformers 4.56, an epoch's short last step is divided by the length of a full one.
+    steps = trainer.args.gradient_accumulation_steps
+    scale = 1 if transformers_version() >= (4, 56) else steps / len(batches)
+    labels: Tensor = batches[0].get("labels")
+    # This must come out the same on all ranks, so it can't depend on a width.
+    if not torch.is_tensor(labels) or labels.ndim < 2 or labels.is_floating_point():
+        rows = torch.tensor([_rows(batch) for batch in batches], device=trainer.args.device)
+        return list(scale * rows / mean_rows)
+    start = 1 if shifts_labels(trainer) else 0
+    targets = (batch.get("shift_labels", batch["labels"][:, start:]) for batch in batches)
+    counts = torch.stack([(target != -100).sum() for target in targets])
+    counts = counts.to(trainer.args.device, torch.float32)
+    mean = counts.mean()
+    if trainer.args.average_tokens_across_devices:
+        mean = trainer.accelerator.reduce(mean, "mean")
+    return list(scale * counts / mean.clamp(min=1e-9))
+
+
+def apply(result: Tensor | tuple[Tensor, ...], weight: Tensor) -> Tensor | tuple[Tensor, ...]:
+    """Weighs what `compute_loss` returned."""
+    loss, *rest = result if isinstance(result, tuple) else (result,)
+    weight = weight.to(loss.device)
+    # The mean over no labels is NaN.
+    loss = torch.where(weight > 0, loss * weight, 0.0)
+    return (loss, *rest) if rest else loss
+
+
+def _rows(batch: Columns) -> int:
+    return len(next(filter(torch.is_tensor, [batch.get("labels"), *batch.values()])))
+
+
+def shifts_labels(trainer: Trainer) -> bool:
+    """Whether a line's first label is never predicted, as in causal models."""
+    model = trainer.accelerator.unwrap_model(trainer.model)
+    if hasattr(model, "get_base_model"):  # An adapter of peft's.
+        model = model.get_base_model()
+    has_encoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    loss = LOSS_MAPPING.get(getattr(model, "loss_type", None))
+    # transformers 4 has the models' `loss_type`, but its trainer draws no conclusion from it.
+    if getattr(trainer, "_loss_shifts_labels", loss is ForCausalLMLoss and not has_encoder):
+        return True
+    # The trainer says no of every model that has no `loss_type`: GPT-2, or a user's subclass.
+    return loss is None and not has_encoder and getattr(model, "can_generate", bool)()
+
+
+@contextmanager
+def gathering_unevenly(accelerator: Accelerator) -> Iterator[None]:
+    """Meanwhile its `gather` takes tensors whose first axes differ."""
+    gather = accelerator.gather
+
+    def uneven(tensor: Column) -> Column:
+        if not torch.is_tensor(tensor) or tensor.ndim == 0:
+            return gather(tensor)
+        counts = gather(torch.tensor([len(tensor)], device=tensor.device))
+        most = int(counts.max())
+        padded = torch.cat(
+            [tensor.detach(), tensor.new_zeros(most - len(tensor), *tensor.shape[1:])]
+        )
+        return gather(padded)[
+            (torch.arange(most, device=tensor.device) < counts[:, None]).flatten()
+        ]
+
+    accelerator.gather = uneven
+    try:
+        yield
+    finally:
+        del accelerator.gather
