@@ -8,8 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastcollate.model import tensors
 from fastcollate.model.compaction import choice, kernel_check, kernels
+from fastcollate.model.compaction.checking import Verdict
 from fastcollate.model.compaction.sharing import Sharing
-from fastcollate.model.compaction.stack_check import Verdict
 from gpu_jobs import JOBS, batch_of, compact_step, decoder, plain_step
 
 

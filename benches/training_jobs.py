@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 
 import fastcollate
 import gsm8k
-from fastcollate.model.compaction import stack_check
+from fastcollate.model.compaction import choice
 from unique import unique_tokens
 
 MINILM, DISTILBERT = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilbert-base-uncased"
@@ -162,18 +162,18 @@ class _LayerWork(TorchFunctionMode):
 
 def _first_step(trainer):
     """It warms up. Gives the seconds of the checks, the most bytes of tensors, and the work."""
-    seconds, without_effects = [], stack_check.without_effects
+    seconds, without_effects = [], choice.without_effects
 
     @contextmanager
-    def timed(*arguments):
+    def timed(*arguments, **options):
         start = time.perf_counter()
-        with without_effects(*arguments):
+        with without_effects(*arguments, **options):
             yield
         seconds.append(time.perf_counter() - start)
 
     trainer.args.max_steps = 1
     with (
-        mock.patch.object(stack_check, "without_effects", timed),
+        mock.patch.object(choice, "without_effects", timed),
         torch.autograd.profiler.profile(profile_memory=True) as recorded,
         _LayerWork(trainer.model) as work,
     ):

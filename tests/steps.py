@@ -8,7 +8,7 @@ import torch
 import fastcollate as fc
 from compacting import counting
 from fastcollate.model.compaction.compact_options import Caller, CompactOptions
-from fastcollate.model.compaction.compact_report import Report
+from fastcollate.model.compaction.compact_report import CompactReport
 from fastcollate.model.compaction.compactor import Compactor
 
 
@@ -44,7 +44,7 @@ def step_in_loop(model, batch, loss=_own_loss):
 
 def forced_step(model, batch, loss=_own_loss):
     """With every method that is exact, however little it saves. Also gives the report."""
-    report = Report()
+    report = CompactReport()
     with Compactor(
         model, CompactOptions(is_forced=True), Caller(reads_only_loss=True), report
     ).active():

@@ -46,7 +46,7 @@ def _dataset():
 def _row_error():
     try:
         fc.pad([[1], [None]])
-    except ValueError as error:
+    except fc.RowError as error:
         return error
 
 
@@ -63,8 +63,8 @@ OBJECTS = {
     "packed_stream": lambda: fc.pack_dataset(_dataset().to_iterable_dataset(), 16),
     "plan": lambda: fc.plan_packing([3, 4, 5], 8),
     "report": lambda: fc.PackingReport(True, 0.5, ("Pad.",)),
-    "error": _row_error,
     # fa95940 has none of these.
+    "error": _row_error,
     "warning": lambda: fc.BatchWarning("a warning"),
     "token_rows": lambda: fc.TokenRows.split(TOKENS, 0),
     "windows": lambda: fc.TokenRows.windows(TOKENS, 4, eos_id=0),

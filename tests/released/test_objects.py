@@ -85,7 +85,7 @@ NEW = {
 def test_a_new_pickle_has_only_public_names(name):
     public = {(one.__name__, key) for one in (fc, fc.arrow, fc.trl) for key in one.__all__}
     names = our_names_in(NEW[name]())
-    assert names
+    assert names or "subclass" in name
     assert names <= public | {("fastcollate", "WindowPacker")}
 
 

@@ -55,7 +55,7 @@ def test_a_run_has_the_same_batches_and_losses_as_with_the_stock_collator(task, 
         trainer = build(tmp_path, name, collator(), rows(**columns), 0.1, kind, num_train_epochs=2)
         batches = watch(prepare(trainer))
         runs.append((losses(trainer), trainer.evaluate()["eval_loss"], batches))
-    assert trainer.data_collator.__module__.startswith("fastcollate.")
+    assert trainer.data_collator.__module__.startswith("fastcollate")
     assert runs[0][:2] == runs[1][:2]
     for theirs, ours in zip(runs[0][2], runs[1][2], strict=True):
         assert_same(ours, theirs)

@@ -9,7 +9,7 @@ import transformers
 
 import fastcollate
 from fastcollate import DataCollatorWithFlattening, Packed, attach, pack_dataset
-from fastcollate.trainer.known_trainers import transformers_version
+from fastcollate.trainer.versions import transformers_version
 from flash import use_flash
 from trainers import (
     DESCENT,

@@ -72,7 +72,7 @@ def describe(
     spec, own = spec_of(collator), inspect.unwrap(collator)
     holders = tokenizer, getattr(own, "tokenizer", None), getattr(own, "processor", None)
     tokenizer = tokenizer_in(next((one for one in holders if one is not None), None))
-    with isolation.without_effects():
+    with isolation.isolated():
         source, numbers, total = _rows_to_read(rows, spec, max_rows)
         if shuffle:
             numbers = numbers[permutation(len(numbers), 0, 0, 0)]
@@ -119,9 +119,9 @@ def _rows_to_read(
         first = list(map(row_fields.copy_of, islice(cast(Iterable[Row], data), most)))
         total = len(first) if len(first) < most else None
         return IndexedSource(first, spec.fields), np.arange(len(first)), total
-    data = data._named(spec.ids, spec.fields) if isinstance(data, Mixture) else data
-    source = source_of(data, spec.fields)
-    numbers = data._draw(0, None).rows if isinstance(data, Mixture) else np.arange(len(source))
+    mixture = data._named(spec.ids, spec.fields) if isinstance(data, Mixture) else None
+    source = source_of(data if mixture is None else mixture, spec.fields)
+    numbers = np.arange(len(source)) if mixture is None else mixture._draw(0, None).rows
     if most is None or most >= len(numbers):
         return source, numbers, len(numbers)
     return source, numbers[np.sort(permutation(len(numbers), 0, 0, 1)[:most])], len(numbers)
@@ -226,8 +226,10 @@ def _usual_kind(kinds: Counter[LabelKind | None], spec: CollatorSpec) -> LabelKi
 
 
 def _percentiles(lengths: Numbers) -> dict[int, int]:
-    found = np.percentile(lengths, list(PERCENTILES), method="inverted_cdf") if len(lengths) else []
-    return dict(zip(PERCENTILES, map(int, found), strict=False))
+    if len(lengths) == 0:
+        return {}
+    found = np.percentile(lengths, list(PERCENTILES), method="inverted_cdf")
+    return dict(zip(PERCENTILES, map(int, found), strict=True))
 
 
 def _histogram(lengths: Numbers) -> dict[int, int]:

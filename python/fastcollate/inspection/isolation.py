@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from fastcollate.base.errors import BatchWarning
+from fastcollate.base.module_names import is_ours
 from fastcollate.base.protocols import CollateFn
 from fastcollate.collators.shared.reporter import warning_afresh
 from fastcollate.data.sources.source import Numbers
@@ -26,8 +27,8 @@ _ROW = re.compile(r"\brow (\d+)")
 
 
 def is_built_in(collator: CollateFn) -> bool:
-    """Whether it is one of ours, and no subclass."""
-    return type(collator).__module__.partition(".")[0] == "fastcollate"
+    """Whether the collator is one of ours, and not a subclass."""
+    return is_ours(type(collator))
 
 
 def copy_of(collator: CollateFn) -> CollateFn:
@@ -79,7 +80,7 @@ class WarningLog:
 
 
 @contextmanager
-def without_effects() -> Iterator[WarningLog]:
+def isolated() -> Iterator[WarningLog]:
     """Restores the global generators afterwards. Warnings go to the log, even if given before."""
     log = WarningLog()
     with ExitStack() as scope:

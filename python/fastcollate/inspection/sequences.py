@@ -95,7 +95,7 @@ def sequences_of(
     batch: Mapping[str, Column], special: _native.SpecialIds, has_decoder: bool = False
 ) -> list[TokenLines]:
     """The plain ids come first. `has_decoder` says that the labels are a text of their own."""
-    found = []
+    found: list[TokenLines] = []
     for name, column in batch.items():
         if not isinstance(name, str) or column is None:
             continue
@@ -192,7 +192,7 @@ def _document_mask(
         starts = np.searchsorted(as_array(offsets), np.arange(ids.size), "right")
         return _beside(ids, starts.reshape(ids.shape))
     width = ids.shape[-1]
-    if ids.ndim != 2 or np.shape(attention)[-2:] != (width, width) or not width:
+    if ids.ndim != 2 or getattr(attention, "shape", ())[-2:] != (width, width) or not width:
         return None
     square = as_array(attention).reshape(len(ids), -1, width, width)[:, 0]
     itself, before = (square.diagonal(offset, 1, 2) for offset in (0, -1))

@@ -134,7 +134,7 @@ def _row(columns: Mapping[str, Column], row: int, size: int) -> Columns:
                 ) from None
             found[name] = (array if array.size else array.astype(np.int64))[None]
     lengths = found.pop("seq_lengths", None)
-    if lengths is not None and lengths.sum() == np.size(found.get("input_ids")):
+    if lengths is not None and lengths.sum() == np.size(found.get("input_ids", ())):
         found.setdefault("seq_idx", np.repeat(np.arange(lengths.size), lengths.ravel())[None])
     if (offsets := columns.get("cu_seq_lens_q")) is not None and "input_ids" in found:
         found["cu_seq_lens_q"] = as_array(offsets).ravel() - row * found["input_ids"].size

@@ -71,7 +71,7 @@ class Survey:
         self._capacity, self.is_bad = offsets[-1], np.zeros(offsets[-1], bool)
         places, end = np.arange(offsets[-1]), 0
         progress = Progress("Describing", offsets[-1])
-        with isolation.without_effects() as self._log, progress:
+        with isolation.isolated() as self._log, progress:
             for self._batch, end in enumerate(offsets[1:]):
                 start = offsets[self._batch]
                 try:

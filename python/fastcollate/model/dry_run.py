@@ -1,24 +1,26 @@
-"""Runs a model as training would, and leaves no trace of it."""
+"""Runs a model for a check or a measurement, and then puts back all that the run changed."""
 
 from __future__ import annotations
 
+import random
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from fastcollate.model import properties
+from fastcollate.base import private_api
 from fastcollate.model.foreign_code import HOOKS, dropout_rates, is_foreign
 from fastcollate.model.intercept import restore_attributes
 
-_IS_CHECKPOINTED, _CHECKPOINT = "gradient_checkpointing", "_gradient_checkpointing_func"
+_IS_CHECKPOINTED, _CHECKPOINT = "gradient_checkpointing", private_api.CHECKPOINT_FUNCTION.name
 # The dicts in a module that a forward pass may change. FSDP owns `_parameters`.
 _CONTAINERS = ("_modules", "_buffers", *HOOKS)
 # Buffers of these types are masks or quantized weights: large, and never written.
@@ -53,8 +55,39 @@ def dry_run(
         if not keeps_dropout and any(module.training for module in modules):
             for owner in owners:
                 vars(owner).update(dict.fromkeys(dropout_rates(owner), 0.0))
-        with properties.keeping_generators(next(all_models[0].parameters()).device):
+        with keeping_generators(next(all_models[0].parameters()).device):
             yield
+
+
+@contextmanager
+def without_effects(
+    model: Module, *, evaluates: bool = False, is_compiled: bool = False
+) -> Iterator[None]:
+    """A dry run with no gradients, for a check. `evaluates` keeps hooks, in evaluation mode."""
+    with ExitStack() as scope:
+        scope.enter_context(dry_run([model], keeps_dropout=evaluates, keeps_hooks=evaluates))
+        scope.enter_context(torch.no_grad())
+        # Autocast would give the real call the weights that it has cast without a gradient.
+        scope.callback(torch.clear_autocast_cache)
+        if is_compiled:
+            scope.enter_context(torch.compiler.set_stance("force_eager"))
+        # A module's own `eval` may change its weights, as some LoRA layers' do.
+        for module in model.modules() if evaluates else ():
+            module.training = False
+        yield
+
+
+@contextmanager
+def keeping_generators(device: torch.device) -> Iterator[None]:
+    """Puts back the global generators of Python, NumPy, the CPU and this device."""
+    pythons, numpys = random.getstate(), np.random.get_state()
+    devices, kind = ([], "cuda") if device.type in ("cpu", "meta") else ([device], device.type)
+    try:
+        with torch.random.fork_rng(devices, device_type=kind):
+            yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
 
 
 @contextmanager
@@ -71,6 +104,7 @@ def _restoring(modules: list[Module], owners: list[object]) -> Iterator[None]:
         (value, dict(value)) for value in held if type(value) in (dict, defaultdict, Counter)
     ]
     lists = [(value, list(value)) for value in held if type(value) is list]
+    buffers = [one for one in buffers if not one.is_meta]
     copies = [(one, one.detach().clone()) for one in buffers if one.dtype not in _CONSTANT]
     try:
         yield

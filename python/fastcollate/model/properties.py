@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 from torch.nn import Module
+
+from fastcollate.base import private_api
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -19,40 +19,25 @@ _WINDOWS = ("sliding_window", "local_attention", "attention_chunk_size", "window
 
 
 @contextmanager
-def keeping_generators(device: torch.device) -> Iterator[None]:
-    """Puts back the global generators of Python, NumPy, the CPU and this device."""
-    pythons, numpys = random.getstate(), np.random.get_state()
-    devices, kind = ([], "cuda") if device.type in ("cpu", "meta") else ([device], device.type)
-    try:
-        with torch.random.fork_rng(devices, device_type=kind):
-            yield
-    finally:
-        random.setstate(pythons)
-        np.random.set_state(numpys)
-
-
-@contextmanager
-def evaluating(model: Module) -> Iterator[None]:
-    """No dropout and no gradients. The modules' modes and the global generators are put back."""
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        with torch.no_grad(), keeping_generators(torch.device("cpu")):
-            model.eval()
-            yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
-
-
-@contextmanager
 def autocast_of(trainer: Trainer) -> Iterator[None]:
     """On a CPU, transformers 4 has an autocast of its own beside accelerate's."""
     with trainer.accelerator.autocast(), trainer.autocast_smart_context_manager():
         yield
 
 
+def unwrapped(module: Module) -> Module:
+    """The model without the wrappers of peft, DDP, FSDP, DeepSpeed and `torch.compile`."""
+    package = type(module).forward.__module__.partition(".")[0]
+    if package == "peft" and hasattr(module, "get_base_model"):
+        return unwrapped(module.get_base_model())
+    for name in ("module", "_fsdp_wrapped_module", "_orig_mod"):
+        if package in ("torch", "deepspeed") and name in module._modules:
+            return unwrapped(module._modules[name])
+    return module
+
+
 def ordinary_ids(model: Module) -> range:
-    """Special tokens lie at either end of a vocabulary."""
+    """Ids for made-up tokens. Special tokens lie at either end of a vocabulary."""
     if hasattr(model, "get_input_embeddings"):
         model = model.get_input_embeddings()
     for module in model.modules():
@@ -76,7 +61,7 @@ def _configs(model: Module) -> tuple[object, object]:
 
 
 def uses_flash(model: Module) -> bool:
-    return "flash" in str(getattr(_configs(model)[1], "_attn_implementation", None))
+    return "flash" in str(private_api.ATTENTION_IMPLEMENTATION.of(_configs(model)[1], None))
 
 
 def window(model: Module) -> int | None:

@@ -19,8 +19,10 @@ from torch import nn
 from torch.nn import Module
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fastcollate.model import properties
+from fastcollate.base import private_api
+from fastcollate.model import causality, properties
 from fastcollate.model.intercept import own_forward
+from fastcollate.model.properties import unwrapped
 
 # Which of a stack's outputs a head reads: those of the tokens and labels, also the one that it
 # pools, all of them, or we don't know.
@@ -59,9 +61,9 @@ class StackInfo:
     checks: dict[Any, Any] = field(default_factory=dict, compare=False)
 
     @classmethod
-    def of(cls, name: str, stack: Module, is_decoder_only: bool) -> StackInfo:
+    def of(cls, name: str, stack: Module, model: Module) -> StackInfo:
         parts, config = list(stack.modules()), stack.config
-        is_causal = is_decoder_only or any(vars(part).get("is_causal") is True for part in parts)
+        is_causal = causality.is_causal(stack, model)
         layers, ropes = _layers(stack), _rope_settings(config)
         coupling = _coupling(parts)
         most_tokens = min((vars(p)["floor_scale"] - 1 for p in parts if _scales(p)), default=None)
@@ -101,15 +103,13 @@ class ModelInfo:
     @classmethod
     def of(cls, name: str, model: Module) -> ModelInfo:
         found = {name: part for name, part in model.named_modules() if _takes_tokens(part)}
-        has_encoder = bool(getattr(model.config, "is_encoder_decoder", False))
-        is_decoder_only = not has_encoder and model.can_generate()
         stacks = tuple(
-            StackInfo.of(name, part, is_decoder_only)
+            StackInfo.of(name, part, model)
             for name, part in found.items()
             if not any(other is not part and _takes_tokens(other) for other in part.modules())
         )
         has_lm_head = model.get_output_embeddings() is not None
-        return cls(name, stacks, _head_kind(model), has_lm_head, has_encoder)
+        return cls(name, stacks, _head_kind(model), has_lm_head, causality.has_encoder(model))
 
 
 @dataclass(frozen=True)
@@ -197,17 +197,6 @@ def _outermost_models(module: Module, name: str) -> Iterable[tuple[str, Module]]
             yield from _outermost_models(child, f"{name}.{child_name}".removeprefix("."))
 
 
-def unwrapped(module: Module) -> Module:
-    """Without the wrappers of peft, DDP, FSDP, DeepSpeed and `torch.compile`."""
-    package = type(module).forward.__module__.partition(".")[0]
-    if package == "peft" and hasattr(module, "get_base_model"):
-        return unwrapped(module.get_base_model())
-    for name in ("module", "_fsdp_wrapped_module", "_orig_mod"):
-        if package in ("torch", "deepspeed") and name in module._modules:
-            return unwrapped(module._modules[name])
-    return module
-
-
 def _masks_its_padding(module: Module) -> bool:
     """Whether it is made of those modules of sentence-transformers that read only real tokens."""
     if _is_transformers(unwrapped(module)):
@@ -233,7 +222,7 @@ def _head_kind(model: Module) -> HeadKind:
     """By the name of a class of transformers. The tests hold every such class to its kind."""
     if not defining_module(model.forward).startswith(("transformers.", "liger_kernel.")):
         return "unknown"
-    if "_loss_function" in vars(model) or "sequence_summary" in model._modules:
+    if private_api.OWN_LOSS_FUNCTION.name in vars(model) or "sequence_summary" in model._modules:
         return "unknown"
     name = next(k.__name__ for k in type(model).__mro__ if k.__module__.startswith("transformers."))
     found = (kind for kind, pattern in _HEADS.items() if re.search(pattern, name))

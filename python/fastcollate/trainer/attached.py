@@ -13,6 +13,8 @@ from functools import cache
 from inspect import isfunction
 from typing import TYPE_CHECKING, Any
 
+from fastcollate.base import private_api
+from fastcollate.base.private_api import Stock
 from fastcollate.base.protocols import CollateFn
 from fastcollate.collators.shared.inferred_spec import spec_of
 from fastcollate.data.sources.previewed import previewing
@@ -57,9 +59,10 @@ class Attached(Trainer):  # type: ignore[misc]
         own.callback.latest = made
         return made.loader
 
-    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+    @private_api.INNER_TRAINING_LOOP.override
+    def _noting_the_checkpoint(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
         self._fastcollate.callback.checkpoint = kwargs.get("resume_from_checkpoint")
-        return super()._inner_training_loop(*args, **kwargs)
+        return stock(*args, **kwargs)
 
     def set_initial_training_values(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         epochs, per_epoch, *others, steps = super().set_initial_training_values(*args, **kwargs)
@@ -75,13 +78,14 @@ class Attached(Trainer):  # type: ignore[misc]
         super().compare_trainer_and_checkpoint_args(args, state)
         self._fastcollate.callback.lead_to_place(state)
 
-    def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
+    @private_api.RUN_EPOCH.override
+    def _with_this_epochs_length(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
         """transformers 5 measures its loader once, but an epoch may be longer than the first."""
         planned = getattr(self._fastcollate.callback.current, "planned", None)
         if isinstance(planned, PlannedBatches):
             updates = -(-len(planned) // self.args.gradient_accumulation_steps)
             kwargs |= {"steps_in_epoch": len(planned), "num_update_steps_per_epoch": updates}
-        return super()._run_epoch(*args, **kwargs)
+        return stock(*args, **kwargs)
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> DataLoader:
         own, gathers = self._fastcollate, self.compute_metrics is not None
@@ -93,13 +97,15 @@ class Attached(Trainer):  # type: ignore[misc]
         with loaders.for_evaluation(self, own.budget, own.remedy, gathers=True):
             return super().get_test_dataloader(*args, **kwargs)
 
-    def _remove_unused_columns(self, *args: Any, **kwargs: Any) -> Dataset:
-        return read_in_place(super()._remove_unused_columns(*args, **kwargs))
+    @private_api.REMOVE_UNUSED_COLUMNS.override
+    def _reading_in_place(self, stock: Stock, *args: Any, **kwargs: Any) -> Dataset:
+        return read_in_place(stock(*args, **kwargs))
 
-    def _reject_skip_prepare_without_labels(
-        self, datasets: dict[str, Dataset], collator: CollateFn
+    @private_api.REQUIRE_LABELS.override
+    def _requiring_labels(
+        self, stock: Stock, datasets: dict[str, Dataset], collator: CollateFn
     ) -> None:
-        check_labels(super()._reject_skip_prepare_without_labels, datasets, collator)
+        check_labels(stock, datasets, collator)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         batches, items = super().get_batch_samples(*args, **kwargs)
@@ -179,4 +185,4 @@ def _install(
     kind: type = stock_class(trainer)
     trainer.__class__ = _subclass(kind, *mixins)
     # Loaders with persistent workers are kept, and hold the collator that they were made with.
-    vars(trainer).pop("_eval_dataloaders", None)
+    vars(trainer).pop(private_api.EVAL_DATALOADERS.name, None)

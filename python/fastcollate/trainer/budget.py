@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 from transformers import Trainer, TrainingArguments
 
 from fastcollate.arrow import zero_copy
+from fastcollate.base import private_api
 from fastcollate.base.arguments import bounded
 from fastcollate.base.protocols import CollateFn, Columns, Row
 from fastcollate.collators.inputs.arrow_tables import is_dataset
@@ -26,6 +27,7 @@ from fastcollate.data.loader.stream_sampler import StreamSampler
 from fastcollate.data.sources.kinds import is_stream, source_of
 from fastcollate.data.sources.previewed import Previewed
 from fastcollate.data.sources.source import TokenColumn
+from fastcollate.model.causality import has_encoder
 from fastcollate.trainer import layouts
 from fastcollate.trainer.known_trainers import ranks_share_batches, stock_class
 
@@ -70,7 +72,9 @@ class Budget:
         if is_stream(data):
             data, rank, world_size = Previewed.of(trainer).first, 0, 1
         elif is_dataset(data):
-            data = read_in_place(trainer._remove_unused_columns(data, description="Training"))
+            data = read_in_place(
+                private_api.REMOVE_UNUSED_COLUMNS.of(trainer)(data, description="Training")
+            )
         sizer = Sizer.of(collator, self._settings(args, world_size))
         sampler = RowSampler(data, _NO_COLLATOR, sizer, rank)
         if len(sampler) == 0:
@@ -133,8 +137,10 @@ def _obstacle(trainer: Trainer, collator: CollateFn, packs: bool) -> str | None:
         return "a trainer that has no train_dataset; give it one"
     kind = stock_class(trainer)
     # KTO asks for its rows in order, but each of them brings the other row's answer that it needs.
-    is_kto = kind._get_train_sampler.__module__ == "trl.trainer.kto_trainer"
-    for method in ("get_train_dataloader", "_get_dataloader", "_get_train_sampler")[: 3 - is_kto]:
+    is_kto = private_api.GET_TRAIN_SAMPLER.of(kind).__module__ == "trl.trainer.kto_trainer"
+    bypassed = ["get_train_dataloader", private_api.GET_DATALOADER.name]
+    bypassed += [] if is_kto else [private_api.GET_TRAIN_SAMPLER.name]
+    for method in bypassed:
         if getattr(kind, method) is not getattr(Trainer, method):
             return f"{kind.__name__}.{method}, which it would bypass; remove that"
     if getattr(args, "train_sampling_strategy", None) == "sequential" and not is_kto:
@@ -152,7 +158,7 @@ def _obstacle(trainer: Trainer, collator: CollateFn, packs: bool) -> str | None:
         return "several GPUs in one process; start one process for each, with torchrun"
     if ranks_share_batches(trainer):
         return "tensor, context or sequence parallelism; use data parallelism alone"
-    if packs and getattr(getattr(trainer.model, "config", None), "is_encoder_decoder", False):
+    if packs and has_encoder(trainer.model):
         return "an encoder-decoder model; pass max_tokens instead"
     if packs and spec_of(collator).layout != "packed":
         return (

@@ -57,7 +57,9 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             return planned.schedule(args, Place(Position(0), 0), 0, per_epoch)
         if args.ignore_data_skip:
             return None
-        place = self._resumed = planned.resume(Entry.of(state), batching, state.global_step)
+        place = self._resumed = PlannedBatches.resume(
+            planned, Entry.of(state), batching, state.global_step
+        )
         if schedule := planned.schedule(args, place, state.global_step, per_epoch):
             self._nominal_step = place.position.epoch * schedule.steps_per_epoch + place.updates
         return schedule

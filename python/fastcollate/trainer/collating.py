@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import get_worker_info
 
+from fastcollate.base import private_api
 from fastcollate.base.errors import warn
 from fastcollate.base.protocols import CollateFn, Columns, Row
 from fastcollate.collators.shared.draws import BatchSeed, Draws
@@ -133,14 +134,13 @@ def keeping(trainer: Trainer, collator: CollateFn) -> Iterator[list[str]]:
     if not trainer.args.remove_unused_columns:
         yield []
         return
-    trainer._set_signature_columns_if_needed()
-    taken = trainer._signature_columns
+    taken = private_api.signature_columns(trainer)
     added = [name for name in _read_by(collator) if name not in taken]
-    trainer._signature_columns = [*taken, *added]
+    private_api.SIGNATURE_COLUMNS.set(trainer, [*taken, *added])
     try:
         yield added
     finally:
-        trainer._signature_columns = taken
+        private_api.SIGNATURE_COLUMNS.set(trainer, taken)
 
 
 def warn_of_unread(trainer: Trainer, collator: CollateFn) -> None:

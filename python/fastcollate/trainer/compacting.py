@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from fastcollate.base import private_api
+from fastcollate.base.private_api import Stock
 from fastcollate.base.protocols import Columns
 from fastcollate.model.compaction.compact_options import Caller, CompactOptions, Unsupported
 from fastcollate.model.compaction.compact_report import CompactReport, Log
@@ -153,11 +155,12 @@ class CompactingOnline(_Stepping):
     # The optimizer's step, how many of its micro-batches have been given, and the next ones.
     _regrouping: tuple[object, int, list[Columns]] = (None, 0, [])
 
-    def _get_per_token_logps_and_entropies(self, model: Module, *args: Any, **kwargs: Any) -> Any:
+    @private_api.LOG_PROBABILITIES.override
+    def _scoring_compacted(self, stock: Stock, model: Module, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as scope:
             if step := self._compaction.step:
                 scope.enter_context(self._compaction.active(self, model, *step))
-            return super()._get_per_token_logps_and_entropies(model, *args, **kwargs)
+            return stock(model, *args, **kwargs)
 
     def prediction_step(self, model: Module, *args: Any, **kwargs: Any) -> Any:
         with self._compaction.stepping(
@@ -165,8 +168,9 @@ class CompactingOnline(_Stepping):
         ):
             return super().prediction_step(model, *args, **kwargs)
 
-    def _prepare_inputs(self, *args: Any, **kwargs: Any) -> Any:
-        inputs, own = super()._prepare_inputs(*args, **kwargs), self._compaction
+    @private_api.PREPARE_INPUTS.override
+    def _regrouping_by_prompt(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        inputs, own = stock(*args, **kwargs), self._compaction
         if own.step is None or not own.step[0].is_training:
             return inputs
         update = id(self.state), self.state.global_step
@@ -177,9 +181,9 @@ class CompactingOnline(_Stepping):
             may_share = "prefix" in own.options.methods and not own.shares_nothing
             if not may_share or regrouping.obstacle(self):
                 return inputs
-            start = self._step % self.args.steps_per_generation
+            start = private_api.MICRO_STEP.of(self) % self.args.steps_per_generation
             left = self.current_gradient_accumulation_steps - given
-            batches = self._buffered_inputs[start : start + left]
+            batches = private_api.BUFFERED_INPUTS.of(self)[start : start + left]
             waiting = regrouping.regrouped(batches, self.pad_to_multiple_of)
         self._regrouping = update, given + 1, waiting[1:]
         return waiting[0]

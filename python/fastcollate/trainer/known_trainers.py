@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from torch.nn import Module
 
+from fastcollate.base import private_api
 from fastcollate.model.compaction.compact_options import Caller
 from fastcollate.model.dry_run import needs_one_part
 from fastcollate.model.structure import RootInfo
@@ -40,7 +41,9 @@ def is_among(names: set[str], trainer: Trainer) -> bool:
     """Whether the loss is that of one of these trainers."""
     # trl sets a string, to keep the trainer from scaling its loss.
     is_users = callable(trainer.compute_loss_func)
-    return not is_users and is_defined_by(names, trainer, "compute_loss", "_compute_loss")
+    return not is_users and is_defined_by(
+        names, trainer, "compute_loss", private_api.COMPUTE_LOSS.name
+    )
 
 
 def is_stock_retrieval(trainer: Trainer, model: Module) -> bool:
@@ -61,7 +64,7 @@ def loss_modules(trainer: Trainer) -> list[Module]:
 def caller_of(trainer: Trainer, model: Module, *, is_training: bool) -> Caller:
     if is_online(trainer):
         # Whatever the loss is, it gets the log-probabilities from this one method.
-        is_known = is_defined_by(ONLINE, trainer, "_get_per_token_logps_and_entropies")
+        is_known = is_defined_by(ONLINE, trainer, private_api.LOG_PROBABILITIES.name)
         is_summed = is_among(ONLINE, trainer) and getattr(trainer, "top_entropy_quantile", 1) == 1
     else:
         is_known = is_among(KNOWN, trainer) and (
@@ -93,7 +96,11 @@ def obstacle(trainer: Trainer) -> str | None:
 def unsupported_trainer(trainer: Trainer) -> str | None:
     # Several log means over all logits, or generate within their loss.
     of_trl = next((one for one in type(trainer).__mro__ if one.__module__.startswith("trl.")), None)
-    if of_trl and of_trl.__name__ not in KNOWN | {"_BaseTrainer"} and not is_online(trainer):
+    if (
+        of_trl
+        and of_trl.__name__ not in KNOWN | {private_api.TRL_BASE_CLASS.name}
+        and not is_online(trainer)
+    ):
         return f"trl's {of_trl.__name__} is unsupported, since it may read the outputs at padding"
     return None
 
@@ -109,8 +116,12 @@ def is_online(trainer: Trainer) -> bool:
     return any(kind.__name__ in ("GRPOTrainer", "RLOOTrainer") for kind in kinds)
 
 
+def is_sentence_transformers(trainer: Trainer) -> bool:
+    return any(one.__module__.startswith("sentence_transformers.") for one in type(trainer).__mro__)
+
+
 def check_collates(trainer: Trainer) -> None:
-    if any(kind.__module__.startswith("sentence_transformers.") for kind in type(trainer).__mro__):
+    if is_sentence_transformers(trainer):
         raise ValueError(
             "sentence-transformers' trainers are unsupported by attach, unless compact=True is its "
             "only argument: their losses need the columns that their own collator makes"

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import seed_worker
 
+from fastcollate.base import private_api
 from fastcollate.base.protocols import CollateFn, Columns
 from fastcollate.collators.inputs.arrow_tables import is_dataset
 from fastcollate.collators.shared.inferred_spec import spec_of
@@ -107,7 +108,9 @@ def _prepared(
 ) -> DataLoader:
     args = trainer.args
     if not is_dataset(data):
-        collate = trainer._get_collator_with_removed_columns(collate, description="Training")
+        collate = private_api.COLLATOR_WITH_REMOVED_COLUMNS.of(trainer)(
+            collate, description="Training"
+        )
     workers = args.dataloader_num_workers
     # Persistent workers draw their seed once a run, so a resumed run would shift its dropout.
     generator = torch.Generator().manual_seed(args.seed)

@@ -14,9 +14,9 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 from transformers import Trainer
-from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from fastcollate.base.protocols import Column, Columns
+from fastcollate.model.causality import shifts_labels
 from fastcollate.trainer.versions import transformers_version
 
 
@@ -33,7 +33,7 @@ def of(trainer: Trainer, batches: list[Columns], mean_rows: float | None) -> lis
     if not torch.is_tensor(labels) or labels.ndim < 2 or labels.is_floating_point():
         rows = torch.tensor([_rows(batch) for batch in batches], device=trainer.args.device)
         return list(scale * rows / mean_rows)
-    start = 1 if shifts_labels(trainer) else 0
+    start = 1 if shifts_labels(trainer.model) else 0
     targets = (batch.get("shift_labels", batch["labels"][:, start:]) for batch in batches)
     counts = torch.stack([(target != -100).sum() for target in targets])
     counts = counts.to(trainer.args.device, torch.float32)
@@ -54,20 +54,6 @@ def apply(result: Tensor | tuple[Tensor, ...], weight: Tensor) -> Tensor | tuple
 
 def _rows(batch: Columns) -> int:
     return len(next(filter(torch.is_tensor, [batch.get("labels"), *batch.values()])))
-
-
-def shifts_labels(trainer: Trainer) -> bool:
-    """Whether a line's first label is never predicted, as in causal models."""
-    model = trainer.accelerator.unwrap_model(trainer.model)
-    if hasattr(model, "get_base_model"):  # An adapter of peft's.
-        model = model.get_base_model()
-    has_encoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-    loss = LOSS_MAPPING.get(getattr(model, "loss_type", None))
-    # transformers 4 has the models' `loss_type`, but its trainer draws no conclusion from it.
-    if getattr(trainer, "_loss_shifts_labels", loss is ForCausalLMLoss and not has_encoder):
-        return True
-    # The trainer says no of every model that has no `loss_type`: GPT-2, or a user's subclass.
-    return loss is None and not has_encoder and getattr(model, "can_generate", bool)()
 
 
 @contextmanager

@@ -12,11 +12,14 @@ from numpy.typing import NDArray
 from torch.nn import Module
 from transformers import Trainer
 
+from fastcollate.base import private_api
 from fastcollate.base.errors import warn
 from fastcollate.base.protocols import CollateFn, Row
 from fastcollate.collators.shared.inferred_spec import spec_of
 from fastcollate.collators.shared.spec import CollatorSpec
 from fastcollate.model import properties
+from fastcollate.model.causality import shifts_labels
+from fastcollate.model.dry_run import without_effects
 from fastcollate.model.leaks import findings, remedies, remedy_text, sample
 from fastcollate.model.leaks.probe import Probe
 from fastcollate.model.leaks.remedies import Remedy
@@ -25,7 +28,6 @@ from fastcollate.model.structure import RootInfo
 from fastcollate.trainer import layouts
 from fastcollate.trainer.budget import Budget
 from fastcollate.trainer.collating import Collating, keeping
-from fastcollate.trainer.loss_weights import shifts_labels
 
 _logger = logging.getLogger("fastcollate")
 _CHANGES_LEARNING = "pack would change what this model learns."
@@ -49,7 +51,7 @@ def find_packing_layout(trainer: Trainer, collator: CollateFn, budget: Budget | 
             budget.plan(trainer, collator)
             return remedy
         batches, lengths = budget.trial_batches(trainer, collator, properties.window(model))
-    with properties.evaluating(model), properties.autocast_of(trainer):
+    with without_effects(model, evaluates=True), properties.autocast_of(trainer):
         remedy = _for_packs(trainer, collator, batches, remedy)
     options = layouts.options_of(layouts.with_options(collator, remedy.layout))
     width = getattr(options, "capacity", None) or min(budget.pack, int(lengths.sum()))
@@ -92,7 +94,7 @@ def _for_packs(
 
 def _check_labels(trainer: Trainer, spec: CollatorSpec, sample: Sample, sees_ahead: bool) -> None:
     """Whether the labels suit the model: only one that shifts them must lose a document's first."""
-    shifts = shifts_labels(trainer)
+    shifts = shifts_labels(trainer.model)
     is_encoder = getattr(trainer.model, "loss_type", None) == "ForMaskedLM" or (
         sees_ahead and not shifts
     )
@@ -118,8 +120,8 @@ def _known_without_running(trainer: Trainer) -> Remedy:
         "position_ids_start": properties.first_position(trainer.model),
         "return_flash_attn_kwargs": properties.uses_flash(trainer.model),
     }
-    trainer._set_signature_columns_if_needed()
-    return Remedy(layout, {"use_cache": False} if "use_cache" in trainer._signature_columns else {})
+    takes_cache = "use_cache" in private_api.signature_columns(trainer)
+    return Remedy(layout, {"use_cache": False} if takes_cache else {})
 
 
 def _samples(
@@ -129,7 +131,7 @@ def _samples(
     collator = copy.copy(sample.keeping_order(layouts.with_options(collator, remedy.layout)))
     with keeping(trainer, collator) as hidden:
         collate = Collating(collator, hidden, remedy)
-        collate = trainer._get_collator_with_removed_columns(collate)
+        collate = private_api.COLLATOR_WITH_REMOVED_COLUMNS.of(trainer)(collate)
         return [sample.of_rows(collate, rows) for rows in batches]
 
 
@@ -171,7 +173,7 @@ def _price_of_a_pair(stack: Module) -> float:
         getattr(config, "num_attention_heads", 12),
     )
     has_dropout = any(getattr(config, name, None) for name in _DROPOUTS)
-    is_unfused = config._attn_implementation == "eager" or (
+    is_unfused = private_api.attention_of(stack) == "eager" or (
         has_dropout and stack.device.type == "cpu"
     )
     return float(

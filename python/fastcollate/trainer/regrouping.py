@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fastcollate.base import private_api
 from fastcollate.base.protocols import Columns
 from fastcollate.trainer.known_trainers import ONLINE, is_among, is_defined_by
 
@@ -28,13 +29,14 @@ _PER_ANSWER_TOKEN |= {f"{policy}_per_token_logps" for policy in ("old", "ref", "
 
 def obstacle(trainer: Trainer) -> str | None:
     """Why the gradient would depend on which rows share a micro-batch."""
-    if not is_among(ONLINE, trainer) or not is_defined_by(ONLINE, trainer, "_prepare_inputs"):
+    has_stock_batches = is_defined_by(ONLINE, trainer, private_api.PREPARE_INPUTS.name)
+    if not (is_among(ONLINE, trainer) and has_stock_batches):
         return "the trainer has a loss of its own"
     if (loss_type := getattr(trainer, "loss_type", "grpo")) not in _ADDITIVE:
         return f"the loss {loss_type!r} is a mean over each micro-batch's tokens"
     if getattr(trainer, "top_entropy_quantile", 1) < 1:
         return "top_entropy_quantile is taken over each micro-batch"
-    if getattr(trainer, "_entropy_bonus_enabled", False):
+    if private_api.HAS_ENTROPY_BONUS.of(trainer, False):
         return "the entropy bonus is a mean over each micro-batch's tokens"
     if trainer.aux_loss_enabled:
         return "the router's loss couples a micro-batch's rows"

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from fastcollate import trl
+from fastcollate.base import private_api
 from fastcollate.base.protocols import CollateFn
 from fastcollate.collators.default import DefaultDataCollator, default_data_collator
 from fastcollate.collators.flattening import DataCollatorWithFlattening
@@ -50,7 +51,6 @@ _REPLACEMENTS: dict[tuple[str, str], Callable[..., Collator]] = {
 }
 # Attributes of transformers' collators that say nothing about a torch batch.
 _NOT_SETTINGS = ("generator", "tf_experimental_compile")
-_GUARD = "_reject_skip_prepare_without_labels"
 
 
 def replacement(theirs: CollateFn) -> CollateFn:
@@ -98,12 +98,14 @@ def _field_names(collator: CollateFn) -> list[str]:
 def guard_labels(trainer: Trainer, collator: CollateFn) -> None:
     """trl has not checked the datasets if it was given our collator from the start."""
     kind = stock_class(trainer)
-    if isinstance(collator, trl.DataCollatorForLanguageModeling) and hasattr(kind, _GUARD):
+    if isinstance(collator, trl.DataCollatorForLanguageModeling) and private_api.REQUIRE_LABELS.of(
+        kind, None
+    ):
         evaluated = trainer.eval_dataset
         datasets = dict(evaluated) if isinstance(evaluated, dict) else {"eval": evaluated}
         datasets["train"] = trainer.train_dataset
         given = {name: rows for name, rows in datasets.items() if rows is not None}
-        check_labels(getattr(trainer, _GUARD), given, collator)
+        check_labels(private_api.REQUIRE_LABELS.of(trainer), given, collator)
 
 
 def check_labels(

@@ -7,6 +7,7 @@ from typing import Final
 import numpy as np
 
 from fastcollate import _native
+from fastcollate.base import private_api
 from fastcollate.base.errors import RowError
 from fastcollate.base.protocols import Cell, Columns, Tokenizer
 from fastcollate.collators.shared import custom_pad
@@ -37,7 +38,8 @@ def pad_audio(extractor: Tokenizer, parts: Parts, options: PadOptions) -> Column
 
 
 def _pads_in_its_own_way(extractor: Tokenizer) -> bool:
-    methods = (getattr(extractor, name, None) for name in ("pad", "_pad", "_truncate"))
+    names = "pad", private_api.PAD_ONE_CLIP.name, private_api.TRUNCATE_ONE_CLIP.name
+    methods = (getattr(extractor, name, None) for name in names)
     stock = "transformers.feature_extraction_sequence_utils"
     return any(method is not None and home_of(method) != stock for method in methods)
 

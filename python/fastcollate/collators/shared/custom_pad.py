@@ -9,7 +9,7 @@ from functools import lru_cache
 import numpy as np
 
 from fastcollate import _native
-from fastcollate.base import known_columns
+from fastcollate.base import known_columns, private_api
 from fastcollate.base.errors import RowError
 from fastcollate.base.protocols import Cell, Column, Columns, Framework, Rows, Tokenizer
 from fastcollate.collators.shared.pad_options import ANY, LONGEST, PadOptions, Task
@@ -20,6 +20,7 @@ Lists = dict[str, list[Cell]]
 
 # All that an ordinary tokenizer pads, besides the ids.
 STANDARD = known_columns.names("Tokenizer")
+_PAD_ONE = private_api.PAD_ONE_ROW.name
 _MARKS = ("seq_lengths", "position_ids")
 
 
@@ -27,8 +28,8 @@ def is_overridden(tokenizer: Tokenizer) -> bool:
     cls, attributes = type(tokenizer), getattr(tokenizer, "__dict__", ())
     return (
         "pad" in attributes
-        or "_pad" in attributes
-        or _differ_from_stock(getattr(cls, "pad", None), getattr(cls, "_pad", None))
+        or _PAD_ONE in attributes
+        or _differ_from_stock(getattr(cls, "pad", None), getattr(cls, _PAD_ONE, None))
     )
 
 

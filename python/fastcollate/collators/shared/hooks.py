@@ -5,9 +5,9 @@ from __future__ import annotations
 import inspect
 from functools import lru_cache
 
+from fastcollate.base import private_api
 from fastcollate.base.module_names import is_ours
 
-_FOR_WORDS = ("_whole_word_mask", "_calc_word_ids_and_prob_mask", "_shuffle")
 _FOR_TENSORFLOW = ("tf_mask_tokens", "tf_bernoulli")
 
 
@@ -21,7 +21,7 @@ def ignored_overrides(cls: type, has_words: bool, is_tensorflow: bool) -> tuple[
         others = (inspect.unwrap(value) for name, value in methods if name != hook)
         return any(inspect.isfunction(one) and _mentions(one.__code__, hook) for one in others)
 
-    hooks = _FOR_WORDS * has_words + _FOR_TENSORFLOW * is_tensorflow
+    hooks = private_api.WHOLE_WORD_HOOKS * has_words + _FOR_TENSORFLOW * is_tensorflow
     return tuple(hook for hook in hooks if hasattr(cls, hook) and not is_called(hook))
 
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from fastcollate._native import class_version
+from fastcollate.base import private_api
 from fastcollate.base.protocols import Tokenizer
 
 BASE = "transformers.tokenization_utils_base"
@@ -19,8 +20,11 @@ _HOMES = (
     "transformers.tokenization_utils_fast",
     "transformers.tokenization_utils_tokenizers",
 )
-_CONVERT, _CONVERT_ONE = "convert_tokens_to_ids", "_convert_token_to_id_with_added_voc"
-_SPECIAL = [f"{role}_token{end}" for role in ("pad", "eos", "mask") for end in ("", "_id")]
+_CONVERT, _CONVERT_ONE = "convert_tokens_to_ids", private_api.CONVERT_ONE_TOKEN.name
+_PAD_TYPE, _BACKEND = private_api.PAD_TOKEN_TYPE_ID.name, private_api.BACKEND_TOKENIZER.name
+_SPECIAL_TOKENS = private_api.SPECIAL_TOKENS.name
+_EXTRA_TOKENS = private_api.EXTRA_SPECIAL_TOKENS.name
+_TOKEN_ATTRIBUTES = [f"{role}_token{end}" for role in ("pad", "eos", "mask") for end in ("", "_id")]
 _PROPERTIES = ("pad_token_type_id", "all_special_ids", "all_special_tokens")
 
 
@@ -30,7 +34,7 @@ def traits_of(tokenizer: Tokenizer) -> tuple[int | None, int, str, Sequence[str]
     if pad_id is not None:
         own = tokenizer.__dict__
         try:
-            return pad_id, own["_pad_token_type_id"], own["padding_side"], own["model_input_names"]
+            return pad_id, own[_PAD_TYPE], own["padding_side"], own["model_input_names"]
         except KeyError:
             pass
     return (
@@ -54,8 +58,8 @@ def mask_id_of(tokenizer: Tokenizer) -> int | None:
 def special_tokens_of(tokenizer: Tokenizer) -> tuple[object, ...]:
     """Something that changes whenever `all_special_ids` does, if the vocabulary stays the same."""
     cls: type = type(tokenizer)
-    if _is_stock(cls, class_version(cls)) and "_extra_special_tokens" in (own := vars(tokenizer)):
-        return *own["_special_tokens_map"].values(), *own["_extra_special_tokens"]
+    if _is_stock(cls, class_version(cls)) and _EXTRA_TOKENS in (own := vars(tokenizer)):
+        return *own[_SPECIAL_TOKENS].values(), *own[_EXTRA_TOKENS]
     return tuple(getattr(tokenizer, "all_special_ids", ()))
 
 
@@ -85,10 +89,10 @@ def _stock_id(tokenizer: Tokenizer, name: str, id_name: str) -> int | None:
     if _is_stock(cls, class_version(cls)):
         own = tokenizer.__dict__
         try:
-            token = own["_special_tokens_map"][name]
+            token = own[_SPECIAL_TOKENS][name]
             is_patched = id_name in own or _CONVERT in own or _CONVERT_ONE in own
             if token and not is_patched:
-                index: int | None = own["_tokenizer"].token_to_id(str(token))
+                index: int | None = own[_BACKEND].token_to_id(str(token))
                 return index
         except KeyError:
             pass
@@ -126,7 +130,7 @@ def _is_stock(cls: type, version: int) -> bool:
         and all(home_of(found(name)) in _HOMES for name in ("__getattr__", _CONVERT, _CONVERT_ONE))
         and home_of(cls.__getattribute__) is None
         and all(home_of(getattr(found(name), "fget", None)) == BASE for name in _PROPERTIES)
-        and not any(hasattr(cls, name) for name in _SPECIAL)
+        and not any(hasattr(cls, name) for name in _TOKEN_ATTRIBUTES)
         and not any(
             hasattr(found(name), "__get__") for name in ("padding_side", "model_input_names")
         )

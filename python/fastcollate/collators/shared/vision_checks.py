@@ -51,7 +51,7 @@ def check_media(vision: Vision, placed: _native.Placed) -> None:
     columns, entries = placed.columns, {name: np.array(n) for name, n in placed.entries}
     found = {kind: _native.count_tokens(placed, index, False) for kind, index in vision.ids.items()}
     # Joining leaves out rows that are empty.
-    rows = max(map(len, [*entries.values(), *found.values()]), default=0)
+    rows = max([0, *map(len, entries.values()), *map(len, found.values())])
     tokens = {kind: np.array(counts + [0] * (rows - len(counts))) for kind, counts in found.items()}
     # In some families, such as GLM-4V, image tokens stand for the frames of a video.
     videos = entries.get("pixel_values_videos", np.zeros(rows, np.int64)) > 0
@@ -159,7 +159,7 @@ def _expected(
     if "aspect_ratio_ids" in entries:
         return counts
     pixels = columns["pixel_values"]
-    if pixels.ndim != 4 and np.ndim(columns.get("pixel_attention_mask")) != 4:
+    if pixels.ndim != 4 and np.ndim(columns.get("pixel_attention_mask", ())) != 4:
         return None
     each = vision.tokens_of_an_image(*pixels.shape[-2:])
     if each is None:  # Then all rows must at least agree.

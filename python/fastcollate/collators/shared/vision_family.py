@@ -100,7 +100,7 @@ class Vision:
         # A processor gives this for a token that its tokenizer lacks.
         unknown = _at(tokenizer, "unk_token_id")
         patch_id = known(_at(tokenizer, "image_patch_token") or _PATCH_TOKENS.get(family))
-        ids, listed = {}, set()
+        ids, listed = {}, set[Any]()
         for kind in ("image", "video", "audio")[: 2 + has_audio]:
             found = [
                 _at(config, f"{kind}_token_id"),

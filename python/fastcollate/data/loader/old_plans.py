@@ -19,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastcollate.base.errors import warn
+from fastcollate.base.protocols import Array
 from fastcollate.data.loader.grouping import RowGroups, units, width_classes
 from fastcollate.data.loader.settings import Settings, StepsAtWorldSize, count_steps
 from fastcollate.data.loader.sizes import Sizes
@@ -143,6 +144,7 @@ def _is_always_within_budget(planned: Numbers, sizes: Numbers, settings: Setting
         return _is_any_plan_within_budget(planned, sizes, settings)
     if settings.shuffle:
         # A shuffle may put a row in the place of any other of its class or, in a pack, its length.
+        classes: Array
         if settings.max_tokens is None:
             classes = np.unique(planned, return_inverse=True)[1]
         else:

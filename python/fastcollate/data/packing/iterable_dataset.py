@@ -60,7 +60,7 @@ class WindowPacker:
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         settings = state["_settings"]  # In an older pickle it is an object.
         self._settings = PackSettings(**settings) if isinstance(settings, dict) else settings
-        self._is_per_token = state["_is_per_token"]
+        self._is_per_token = state.get("_is_per_token")
         self._dropped = self._reported = DroppedCounts()
 
     def pack_lists(self, window: Mapping[str, list[object]], row_numbers: list[int]) -> object:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 import os
 from collections.abc import Iterable, Sequence, Set
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -57,7 +57,7 @@ def read(paths: Paths, dtype: DTypeLike | None, by_document: bool) -> tuple[Toke
     return joined
 
 
-def _integer_dtype(given: DTypeLike) -> np.dtype[np.integer]:
+def _integer_dtype(given: DTypeLike) -> np.dtype[Any]:
     try:
         if (dtype := np.dtype(given)).kind in "iu":
             return dtype

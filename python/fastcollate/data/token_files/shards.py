@@ -63,6 +63,12 @@ class Shards(np.lib.mixins.NDArrayOperatorsMixin):
             raise ValueError("the tokens are in several shards, so one array of them is a copy")
         return np.concatenate(self.arrays, dtype=dtype or self.dtype, casting="unsafe")
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if any(isinstance(one, Shards) for one in options.get("out", ())):
+            raise ValueError("the tokens are read-only")
+        arrays = (np.asarray(one) if isinstance(one, Shards) else one for one in inputs)
+        return getattr(ufunc, method)(*arrays, **options)
+
     def astype(self, dtype: DTypeLike) -> Array:
         return np.asarray(self, dtype)
 

@@ -226,7 +226,8 @@ def _tokens(values: ArrayLike) -> Tokens:
     if isinstance(values, Shards):
         return values
     first = values[0] if isinstance(values, list | tuple) and values else None
-    if not (isinstance(first, str | os.PathLike | TokenRows) or getattr(first, "ndim", 0)):
+    is_array = getattr(first, "ndim", 0) > 0
+    if not (is_array or isinstance(first, str | os.PathLike | TokenRows)):
         tokens = _integers("values", values)
         return tokens if tokens.size else np.empty(0, np.int64)
     arrays, names = [], []

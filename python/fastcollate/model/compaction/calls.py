@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import Module
 
+from fastcollate.base import private_api
 from fastcollate.model.compaction.compact_options import Caller, NoWaste, Unsupported
 from fastcollate.model.foreign_code import ForeignCode
 from fastcollate.model.intercept import Call
@@ -104,7 +105,7 @@ class StackBatch:
 
     @property
     def is_flash(self) -> bool:
-        return "flash" in str(self.stack.config._attn_implementation)
+        return "flash" in str(private_api.attention_of(self.stack))
 
     @property
     def has_router_loss(self) -> bool:

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from fastcollate.model.compaction import layers, sparse, stack_check
+from fastcollate.model.compaction import layers, sparse
 from fastcollate.model.compaction.calls import ModelCall, StackBatch
+from fastcollate.model.compaction.checking import Verdict, settings_of
 from fastcollate.model.compaction.compact_options import (
     LAYER_METHODS,
     Caller,
@@ -21,6 +22,7 @@ from fastcollate.model.compaction.compact_options import (
     Unsupported,
 )
 from fastcollate.model.compaction.compact_report import CompactReport
+from fastcollate.model.compaction.head_check import check_head
 from fastcollate.model.compaction.layers import CompactLayers
 from fastcollate.model.compaction.mask_rules import MaskRecorder
 from fastcollate.model.compaction.readers import Readings
@@ -31,7 +33,8 @@ from fastcollate.model.compaction.sharing import (
     unique_tokens,
 )
 from fastcollate.model.compaction.split import Split
-from fastcollate.model.compaction.stack_check import StackCheck, Verdict
+from fastcollate.model.compaction.stack_check import StackCheck
+from fastcollate.model.dry_run import without_effects
 from fastcollate.model.foreign_code import has_dropout, is_foreign
 from fastcollate.model.structure import RootInfo
 
@@ -161,16 +164,16 @@ class Chooser:
     def _check_stack(
         self, batch: StackBatch, forward: Forward, method: Callable[[StackCheck], Verdict]
     ) -> Verdict:
-        settings = stack_check.settings_of(batch.stack, batch.arguments_to_use(batch.returns_cache))
+        settings = settings_of(batch.stack, batch.arguments_to_use(batch.returns_cache))
         key = method, batch.returns_cache, batch.has_context, settings
         trial = StackCheck(batch, forward, self.info.is_sharded)
         return self._once(batch.info.checks, key, batch.stack, lambda: method(trial))
 
     def _check_head(self, model: ModelCall, forward: Forward) -> Verdict:
         def run() -> Verdict:
-            return stack_check.check_head(model, forward, self.info.is_sharded)
+            return check_head(model, forward, self.info.is_sharded)
 
-        key = stack_check.settings_of(model.model, model.arguments)
+        key = settings_of(model.model, model.arguments)
         return self._once(model.info.checks, key, model.model, run)
 
     def _once(
@@ -181,7 +184,7 @@ class Chooser:
         run: Callable[[], Verdict],
     ) -> Verdict:
         if key not in known:
-            with stack_check.without_effects(module, self.info.is_compiled):
+            with without_effects(module, is_compiled=self.info.is_compiled):
                 known[key] = run()
         if known[key].problem:
             raise Unsupported(known[key].problem)

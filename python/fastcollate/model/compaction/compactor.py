@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from fastcollate.base import private_api
 from fastcollate.model.compaction import head, readers
 from fastcollate.model.compaction.calls import ModelCall, StackBatch
 from fastcollate.model.compaction.choice import Chooser
@@ -30,7 +31,8 @@ from fastcollate.model.compaction.readers import Readings
 from fastcollate.model.compaction.sparse import Selection
 from fastcollate.model.compaction.unique_tokens import UniqueTokens
 from fastcollate.model.intercept import Call, Handler, Steps, intercepting, unchanged
-from fastcollate.model.structure import ModelInfo, RootInfo, StackInfo, unwrapped
+from fastcollate.model.properties import unwrapped
+from fastcollate.model.structure import ModelInfo, RootInfo, StackInfo
 
 
 @dataclass
@@ -117,7 +119,7 @@ class Compactor:
         stacks = (model.get_submodule(stack.name) for stack in info.stacks)
         before, self._running = self._running, running
         try:
-            implementations = {stack.config._attn_implementation for stack in stacks}
+            implementations = {private_api.attention_of(stack) for stack in stacks}
             with running.scope, running.masks.recording(implementations):
                 output = yield from (inner or unchanged)(call)
         finally:

@@ -9,11 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastcollate.base import private_api
 from fastcollate.model.compaction import kernels
 from fastcollate.model.compaction.kernels import AttentionCall, CompactMask, Kernel
 from fastcollate.model.compaction.mask_rules import MaskRule
 from fastcollate.model.compaction.unique_tokens import UniqueTokens
-from fastcollate.model.tensors import rounding_error, to_device
+from fastcollate.model.compare import overall_difference, rounding_error
+from fastcollate.model.tensors import to_device
 
 _LENGTHS, _SHARED, _WINDOW = np.array([24, 17, 9]), 8, 5
 # Both kernels round their inputs' products, the softmax and the output. A misaligned mask is off
@@ -33,7 +35,7 @@ def passes(kernel: Kernel, call: AttentionCall, mask: CompactMask, *tensors: Ten
         options["sliding_window"] = _WINDOW
     given = frozenset(name for name, value in options.items() if value is not None)
     kinds = tuple((one.device, one.dtype, *one.shape[1::2]) for one in tensors)
-    implementation = getattr(vars(call.module).get("config"), "_attn_implementation", None)
+    implementation = private_api.ATTENTION_IMPLEMENTATION.of(vars(call.module).get("config"), None)
     settings = left, right, call.is_causal, given, rounding_error(tensors[0])
     key = kernel, call.stock, implementation, kinds, settings
     if key not in _results:
@@ -88,7 +90,7 @@ def _problem(
         except Exception as error:  # A kernel may refuse this device, dtype or size of head.
             return f"it raised {type(error).__name__}: {error}"
     for found, expected in pairs:
-        difference = float((found.float() - expected.float()).norm() / expected.float().norm())
+        difference = overall_difference(found, expected)
         if not difference <= _ROUNDINGS * rounding_error(like[0]):
             return f"it differs from the model's own attention by {difference:.1e}"
     return None

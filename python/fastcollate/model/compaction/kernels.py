@@ -18,7 +18,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from fastcollate import _native
 from fastcollate.model.compaction.mask_rules import CAUSAL, MaskRule
 from fastcollate.model.compaction.unique_tokens import UniqueTokens
-from fastcollate.model.tensors import compute_dtype, to_device
+from fastcollate.model.compare import compute_dtype
+from fastcollate.model.tensors import to_device
 
 # On a CPU, a further call of attention costs about as much as so many pairs of query and key.
 _PAIRS_IN_A_CALL = 2048

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
+from fastcollate.base import private_api
 from fastcollate.model.compaction import attention, caches
 from fastcollate.model.compaction.calls import StackBatch, is_cache
 from fastcollate.model.compaction.compact_options import Method, Unsupported
@@ -26,7 +27,7 @@ from fastcollate.model.tensors import map_tensors, to_device
 
 def require_support(batch: StackBatch) -> None:
     """Raises `Unsupported` for what rules the engine out before any layer has run."""
-    info, implementation = batch.info, batch.stack.config._attn_implementation
+    info, implementation = batch.info, private_api.attention_of(batch.stack)
     if not attention.has_attention_interface():
         raise Unsupported("this version of transformers lets no one take over attention")
     if info.join_obstacle:
@@ -151,7 +152,7 @@ class CompactLayers:
     def _can_compute_padding(self, rules: list[MaskRule | None]) -> bool:
         """A query with no key gets zeros from a CPU's SDPA. Other kernels differ in that."""
         batch = self._batch
-        if batch.stack.config._attn_implementation == "sdpa" and batch.device.type == "cpu":
+        if private_api.attention_of(batch.stack) == "sdpa" and batch.device.type == "cpu":
             return True
         if batch.is_flash or not all(rule and rule.left is None for rule in rules):
             return False

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from transformers import masking_utils
 
+from fastcollate.base import private_api
 from fastcollate.model.intercept import Call, Steps, replacing
 
 
@@ -85,7 +86,9 @@ class MaskRecorder:
             for name in implementations & makers.keys():
                 handler = partial(self._record, "flash" in name)
                 installed.enter_context(
-                    replacing(makers._local_mapping, name, makers[name], handler)
+                    replacing(
+                        private_api.LOCAL_MASK_FUNCTIONS.of(makers), name, makers[name], handler
+                    )
                 )
             yield
 

@@ -15,12 +15,14 @@ from torch import Tensor
 from torch.nn import Module
 
 from fastcollate.base import ranks
-from fastcollate.model.compaction import readers, stack_check
+from fastcollate.model.compaction import readers
 from fastcollate.model.compaction.calls import StackBatch, is_cache
 from fastcollate.model.compaction.compact_options import Caller, NotYetKnown, Unsupported
 from fastcollate.model.compaction.readers import DroppedOutputs, Readings
+from fastcollate.model.dry_run import without_effects
 from fastcollate.model.intercept import Call
-from fastcollate.model.structure import RootInfo, unwrapped
+from fastcollate.model.properties import unwrapped
+from fastcollate.model.structure import RootInfo
 from fastcollate.model.tensors import map_tensors
 
 
@@ -127,7 +129,7 @@ class Padding:
     ) -> bool:
         trials, outputs = (Trial(with_noise=False), Trial(with_noise=True)), []
         for trial in trials:
-            with stack_check.without_effects(self._root, self._info.is_compiled), compacting(trial):
+            with without_effects(self._root, is_compiled=self._info.is_compiled), compacting(trial):
                 try:
                     outputs.append(replay.run(unwrapped(self._root)))
                 except Exception:  # A user's model may need a gradient, or refuse the noise.

@@ -13,13 +13,8 @@ from torch import Tensor
 
 from fastcollate.model.compaction.calls import StackBatch
 from fastcollate.model.compaction.unique_tokens import token_axis
-from fastcollate.model.tensors import (
-    map_tensors,
-    relative_difference,
-    rounding_error,
-    tensors_in,
-    to_device,
-)
+from fastcollate.model.compare import relative_difference, rounding_error
+from fastcollate.model.tensors import map_tensors, tensors_in, to_device
 
 _PER_TOKEN = ("last_hidden_state", "hidden_states", "router_logits")
 

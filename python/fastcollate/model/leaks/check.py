@@ -45,11 +45,12 @@ def check_packing(
         raise ValueError("check_packing takes a torch model and a collator, or a trainer")
     from fastcollate.data.sources.previewed import previewing
     from fastcollate.model import properties
+    from fastcollate.model.dry_run import without_effects
     from fastcollate.model.leaks import findings
 
     model = model if trainer is None else trainer.model
     with (
-        properties.evaluating(model),
+        without_effects(model, evaluates=True),
         properties.autocast_of(trainer) if trainer else nullcontext(),
     ):
         if collator is None:

@@ -55,8 +55,7 @@ def examine(
 
 
 def _lost_inputs(model: Module, sample: Sample) -> list[str]:
-    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-    taken = inspect.signature(inner.forward).parameters.keys() - _MADE_ANEW
+    taken = inspect.signature(properties.unwrapped(model).forward).parameters.keys() - _MADE_ANEW
     lost = sorted((sample.given & taken) - sample.batch.keys())
     if not lost:
         return []

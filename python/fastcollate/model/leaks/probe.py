@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import ExitStack
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
 
 from fastcollate.base.known_columns import MEDIA
 from fastcollate.base.protocols import Column, Columns
-from fastcollate.model import properties
+from fastcollate.model import causality, properties
+from fastcollate.model.compare import overall_difference
 from fastcollate.model.leaks.sample import Document, Sample
 
 # What a model raises at an input that it does not take.
@@ -28,11 +28,6 @@ class _Reached(Exception):
 
     def __init__(self, states: object) -> None:
         self.states = states
-
-
-def _distance(found: Tensor, expected: Tensor) -> float:
-    ratio = float((found - expected).norm() / expected.norm().clamp(min=1e-30))
-    return ratio if np.isfinite(ratio) else float("inf")
 
 
 def _on(device: torch.device, columns: Mapping[str, Column]) -> Columns:
@@ -152,17 +147,14 @@ class Probe:
         return torch.where(ids == usual, known[0] if len(known) > 1 else usual ^ 1, usual)
 
     def is_causal(self) -> bool:
-        """Whether a token's output is the same whatever follows it."""
         ids = self.inputs["input_ids"][self.documents[0]][None, :1]
-        other = self._other_ids(ids)
-        first, second = (self._run({"input_ids": torch.cat([ids, x], 1)}) for x in (ids, other))
-        return _distance(first[0, 0], second[0, 0]) <= self.leak_tolerance
+        return causality.behaves_causally(self._run, ids, self._other_ids(ids), self.leak_tolerance)
 
     def measure(self, inputs: Mapping[str, Column]) -> tuple[float, float]:
         """How far a document's output moves when its neighbours change, and when they are gone."""
         states = self._run(inputs)
         difference = max(
-            _distance(states[one][start:], alone[start:])
+            overall_difference(states[one][start:], alone[start:])
             for one, alone in self._alone
             for start in (0, -_TAIL)
         )
@@ -173,7 +165,7 @@ class Probe:
                 ids[one] = self._other_ids(ids[one])
             changed = self._run({**inputs, "input_ids": ids})
             for one in self.documents[1 - parity :: 2]:
-                influence = max(influence, _distance(changed[one], states[one]))
+                influence = max(influence, overall_difference(changed[one], states[one]))
         return influence, difference
 
     def matches(self, inputs: Mapping[str, Column]) -> bool:
@@ -208,7 +200,7 @@ class Probe:
             found = self._run(self._only(one) | {"position_ids": self._positions(first)[one][None]})
         except REFUSALS:
             return False
-        return _distance(found[0], expected) <= self.leak_tolerance
+        return overall_difference(found[0], expected) <= self.leak_tolerance
 
     def layout(self) -> dict[str, object]:
         """The options of `Packed` that give the columns that this batch has."""

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastcollate import _native
+from fastcollate.base import private_api
 from fastcollate.base.errors import RowError
 from fastcollate.base.protocols import Array, Cell, CollateFn, Column, Rows
 from fastcollate.collators.flattening import DataCollatorWithFlattening
@@ -127,7 +128,7 @@ def of_trainer(trainer: Trainer) -> Sample:
     given = set(whole[0])
     kept = given
     if trainer.args.remove_unused_columns:
-        kept = given & set(trainer._signature_columns or given)
+        kept = given & set(private_api.SIGNATURE_COLUMNS.of(trainer) or given)
     lost_lengths = "seq_lengths" in given and not kept & {"seq_lengths", "position_ids"}
     found = _locate(batch, [whole[at] for at in chosen])
     return found._replace(lost_lengths=lost_lengths, given=names)

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import Module
 from transformers import Trainer
 
+from fastcollate.base import private_api
 from fastcollate.base.protocols import Columns
 from fastcollate.model import properties
 from fastcollate.model.compaction.compact_options import CompactOptions
@@ -55,7 +56,8 @@ def stand_in(trainer: Trainer) -> Trainer:
 
 def fetch(trainer: Trainer, count: int, size: int | None = None) -> tuple[list[Any], list[float]]:
     """The first batches, and the wait for each. The collator's generators don't move."""
-    double, prepared = stand_in(trainer), list(trainer.accelerator._dataloaders)
+    loaders = private_api.PREPARED_DATALOADERS.of(trainer.accelerator)
+    double, prepared = stand_in(trainer), list(loaders)
     shared = (getattr(trainer.data_collator, name, None) for name in ("tokenizer", "model"))
     kept = [trainer, trainer.model, trainer.processing_class, *shared]
     double.data_collator = copy.deepcopy(trainer.data_collator, {id(one): one for one in kept})
@@ -63,7 +65,8 @@ def fetch(trainer: Trainer, count: int, size: int | None = None) -> tuple[list[A
         own = trainer._fastcollate
         double._fastcollate = replace(own, callback=copy.copy(own.callback))
     if size is not None:
-        double._train_batch_size = double.args.per_device_train_batch_size = size
+        double.args.per_device_train_batch_size = size
+        private_api.TRAIN_BATCH_SIZE.set(double, size)
     loader, batches, waits = double.get_train_dataloader(), [], []
     try:
         start = time.perf_counter()
@@ -72,7 +75,7 @@ def fetch(trainer: Trainer, count: int, size: int | None = None) -> tuple[list[A
             batches.append(map_tensors(Tensor.cpu, batch))
             start = time.perf_counter()
     finally:
-        trainer.accelerator._dataloaders[:] = prepared
+        loaders[:] = prepared
         # accelerate takes a loader for the active one until it is told otherwise.
         if loader in trainer.accelerator.gradient_state.dataloader_references:
             loader.end()
@@ -95,11 +98,14 @@ def generate(trainer: Trainer, prompts: Any) -> tuple[Columns, Columns]:
         )
     double, device = stand_in(trainer), trainer.args.device
     shape = len(prompts) * trainer.args.world_size, len(trainer.reward_funcs)
-    double._calculate_rewards = lambda *_: torch.rand(shape, device=device)
-    double._buffered_inputs, double._step, double.state.global_step = None, 0, 0
+    private_api.CALCULATE_REWARDS.set(double, lambda *_: torch.rand(shape, device=device))
+    private_api.BUFFERED_INPUTS.set(double, None)
+    private_api.MICRO_STEP.set(double, 0)
+    double.state.global_step = 0
     trainer.model.train()
-    stock_class(trainer)._prepare_inputs(double, prompts)
-    stock = ours = double._buffered_inputs[: trainer.args.gradient_accumulation_steps]
+    private_api.PREPARE_INPUTS.of(stock_class(trainer))(double, prompts)
+    buffered = private_api.BUFFERED_INPUTS.of(double)
+    stock = ours = buffered[: trainer.args.gradient_accumulation_steps]
     if not regrouping.obstacle(trainer):
         ours = regrouping.regrouped(stock, trainer.pad_to_multiple_of)
     return stock[len(stock) // 2], ours[len(ours) // 2]
@@ -118,10 +124,9 @@ class MeasuredStep:
     ) -> tuple[dict[int, Tensor], CompactReport]:
         """The gradient of each weight that has one, by the weight's id."""
         trainer, report, double = self.trainer, CompactReport(), stand_in(self.trainer)
-        # A loss may write into the batch.
-        batch = map_tensors(
-            Tensor.clone, batch if is_online(trainer) else double._prepare_inputs(batch)
-        )
+        if not is_online(trainer):
+            batch = private_api.PREPARE_INPUTS.of(double)(batch)
+        batch = map_tensors(Tensor.clone, batch)  # A loss may write into it.
         _, items = Trainer.get_batch_samples(double, iter([batch]), 1, trainer.args.device)
         caller = known_trainers.caller_of(trainer, self.model, is_training=True)
         caller = replace(caller, labels=batch.get("labels"))

@@ -14,6 +14,7 @@ from transformers import Trainer
 from fastcollate.base.protocols import Columns
 from fastcollate.collators.inputs.arrow_tables import is_dataset
 from fastcollate.data.sources.kinds import is_stream
+from fastcollate.model.causality import shifts_labels
 from fastcollate.model.compaction.compact_options import CompactOptions
 from fastcollate.model.structure import RootInfo
 from fastcollate.trainer import known_trainers
@@ -79,7 +80,7 @@ def _is_gradient_independent_of_batches(step: MeasuredStep, batch: Columns) -> b
         return False
     # Of the heads with a label for each token, only causal ones divide by the step's labels.
     model = info.models[0]
-    is_causal = model.has_lm_head and model.stacks[0].is_causal and not model.is_encoder_decoder
+    is_causal = model.has_lm_head and shifts_labels(trainer.model.get_submodule(model.name))
     return model.head == "pooled" or (is_causal and bool(trainer.model_accepts_loss_kwargs))
 
 

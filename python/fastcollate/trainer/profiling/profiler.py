@@ -12,12 +12,14 @@ from torch.nn import Module
 from tqdm.auto import tqdm
 from transformers import Trainer
 
+from fastcollate.base import private_api
 from fastcollate.base.protocols import Columns
 from fastcollate.inspection.sequences import Totals
 from fastcollate.model import properties
 from fastcollate.model.compaction.compact_options import LAYER_METHODS, METHODS, CompactOptions
 from fastcollate.model.compaction.compact_report import CompactReport
-from fastcollate.model.dry_run import dry_run
+from fastcollate.model.compare import overall_difference
+from fastcollate.model.dry_run import dry_run, keeping_generators
 from fastcollate.trainer import known_trainers, regrouping
 from fastcollate.trainer.known_trainers import is_online
 from fastcollate.trainer.profiling import notes
@@ -52,7 +54,7 @@ def measure(trainer: Trainer) -> Profile:
         )
     # Such a trainer generates its batches, and may call a reward function as it does.
     is_plain = known_trainers.is_defined_by(
-        known_trainers.KNOWN, trainer, "_prepare_inputs", "training_step"
+        known_trainers.KNOWN, trainer, private_api.PREPARE_INPUTS.name, "training_step"
     )
     if not is_plain and (why := known_trainers.unsupported_trainer(trainer)):
         raise ValueError(f"{why}; compact leaves its batches as they are")
@@ -150,7 +152,7 @@ class _Profiler:
         step, weights, differences = self._step, _some_weights(self._models[0]), {}
         for choice, options in self._choices.items():
             for _ in range(2):
-                with properties.keeping_generators(step.trainer.args.device):
+                with keeping_generators(step.trainer.args.device):
                     gradients, report = step.run(batch, options)
                 # The first run may only show what the loss reads.
                 if not step.on_any_rank(report.is_provisional):
@@ -161,7 +163,7 @@ class _Profiler:
             if choice == "plain":
                 plain = sample
             elif step.on_any_rank(bool(report.used)):
-                differences[choice] = float((sample - plain).norm() / plain.norm().clamp(min=1e-30))
+                differences[choice] = overall_difference(sample, plain)
             why = known_trainers.obstacle(step.trainer) or "the loss does not call the model"
             self._problems[choice] = next(iter(report.reasons.values()), why)
             self._progress.update()
