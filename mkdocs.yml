@@ -81,6 +81,7 @@ nav:
           - reference/trl.md
       - Data:
           - reference/loader.md
+          - reference/streams.md
           - reference/token-files.md
           - reference/packing.md
           - reference/arrow.md
@@ -91,4 +92,5 @@ nav:
   - Internals:
       - internals/architecture.md
       - internals/compacting.md
+      - internals/performance.md
       - internals/developing.md
