@@ -1,6 +1,5 @@
 """Each cell of the tables that say which features combine is true."""
 
-import contextlib
 import operator
 import re
 from itertools import islice
@@ -21,10 +20,6 @@ def table(title):
     names = [name.strip() for name in headings.split("|")]
     cells = [[cell.strip() for cell in line.split("|")] for line in lines]
     return {line[0]: dict(zip(names[1:], line[1:], strict=True)) for line in cells}
-
-
-def expecting(cell):
-    return {"yes": contextlib.nullcontext(), "no": pytest.raises(ValueError, match=";")}[cell]
 
 
 COLLATORS, DATA = table("Collators"), table("Data")
@@ -63,12 +58,15 @@ def test_every_collator_has_a_line():
 
 @pytest.mark.parametrize("limit", ["max_tokens", "pack"])
 @pytest.mark.parametrize("name", COLLATORS)
-def test_a_collator_takes_a_budget_or_refuses_it(name, limit):
+def test_a_collator_takes_a_budget_or_advises_the_one_that_it_takes(name, limit):
     cells, kind = COLLATORS[name], KINDS[name]
     collator = make(kind, **JOINING[cells["Joins rows with"] * (limit == "pack")])
-    with expecting(cells[limit]):
-        batches = list(fc.Loader([row_for(kind, [7, 8, 9, 10])] * 12, collator, **{limit: 24}))
-        assert 1 < len(batches) < 12
+    rows = [row_for(kind, [7, 8, 9, 10])] * 12
+    if cells[limit] == "no":
+        with pytest.raises(ValueError, match=r"^pack joins rows, .* pass max_tokens$"):
+            fc.Loader(rows, collator, **{limit: 24})
+        limit = "max_tokens"
+    assert 1 < len(list(fc.Loader(rows, collator, **{limit: 24}))) < 12
 
 
 IDS = [[3 + n] * (1 + n % 7) for n in range(60)]
@@ -129,10 +127,35 @@ USES = {
 }
 
 
+def interleaved(stream):
+    import datasets
+
+    halves = [stream.take(30), stream.skip(30)]
+    return joined(datasets.interleave_datasets(halves, stopping_strategy="first_exhausted"))
+
+
+# What each refusal must advise, and a use of the data that follows that advice.
+ADVICE = {
+    "balance": ("leave it out$", lambda data: [one for rank in on_ranks(data) for one in rank]),
+    "pack_dataset": (r"use Loader\(data, collator, pack=\.\.\.\)$", joined),
+    "Part of mix, a mixture": (
+        "list its parts, and multiply the weights$",
+        lambda _: joined(fc.mix([ROWS[:20], ROWS[20:]], [1, 2])),
+    ),
+    "Part of mix, a datasets.IterableDataset": ("with datasets.interleave_datasets$", interleaved),
+}
+
+
 @pytest.mark.parametrize("use", DATA["a list"])
 @pytest.mark.parametrize("name", DATA)
-def test_data_gives_each_token_once_or_is_refused(name, use, tmp_path):
+def test_data_gives_each_token_once_or_is_refused_with_advice_that_does(name, use, tmp_path):
     data = SOURCES[name](tmp_path)
-    with expecting(DATA[name][use]):
-        seen = [np.ravel(batch["input_ids"]) for batch in USES[use](data, tmp_path)]
-        assert sorted(np.concatenate(seen)) == list(np.concatenate(IDS))
+    if DATA[name][use] == "yes":
+        batches = USES[use](data, tmp_path)
+    else:
+        advice, follow = ADVICE.get(use) or ADVICE[f"{use}, {name}"]
+        with pytest.raises(ValueError, match=advice):
+            USES[use](data, tmp_path)
+        batches = follow(data)
+    seen = [np.ravel(batch["input_ids"]) for batch in batches]
+    assert sorted(np.concatenate(seen)) == list(np.concatenate(IDS))

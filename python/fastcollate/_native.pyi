@@ -1,6 +1,6 @@
 """Types of the Rust extension. Private: the public API is `fastcollate.__all__`."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,11 @@ from fastcollate.collators.infilling import Infilling
 from fastcollate.collators.shared.draws import Draws
 from fastcollate.collators.shared.joining import Boundaries
 from fastcollate.collators.shared.masking import Masking
-from fastcollate.collators.shared.pad_options import PadOptions, Task, Width
+from fastcollate.collators.shared.pad_options import PadOptions, Task, Truncation, Width
+from fastcollate.collators.shared.tokenizer_fields import PrivateNames, Traits
 from fastcollate.collators.shared.vocabulary import Vocabulary
 from fastcollate.collators.spans import Spans
+from fastcollate.frameworks.batch import Batch
 
 __version__: str
 READS_INTEGERS_DIRECTLY: bool
@@ -90,7 +92,6 @@ class Spelling:
     def marker(self, text: bytes) -> Marker: ...
     def other_turns(self, markers: Sequence[bytes], special: Sequence[int]) -> OtherTurns: ...
 
-def class_version(cls: type, /) -> int: ...
 def use_baseline(only: bool) -> None: ...
 def known_columns() -> list[tuple[str, str, int | None]]: ...
 def are_labels(name: str) -> bool: ...
@@ -119,14 +120,14 @@ def place_pairs(
     pad_id: int | None,
     multiple_of: int,
     has_prompts: bool,
-    cut: tuple[int, bool] | None,
+    cut: Truncation | None,
 ) -> Placed: ...
 def place_unpaired(
     rows: Rows,
     framework: Framework,
     pad_id: int | None,
     multiple_of: int,
-    cut: tuple[int, bool] | None,
+    cut: Truncation | None,
 ) -> Placed: ...
 def some_columns(
     rows: Rows, ids: str, only: Sequence[str]
@@ -222,3 +223,18 @@ def contents_of(
 def row_lengths(
     rows: Rows, fields: Sequence[str] | None, ids: str, names: Sequence[str]
 ) -> list[NDArray[np.int64] | None]: ...
+
+class Memoized:
+    def __init__(self, function: Callable[..., Any]) -> None: ...
+
+def make_batch(
+    batch_class: type[Batch], columns: Columns, wrap: Callable[[Array], Column] | None
+) -> Batch: ...
+
+class StockTokenizers:
+    def __init__(
+        self, is_stock_class: Callable[[type, int], bool], names: PrivateNames
+    ) -> None: ...
+    def includes(self, tokenizer: object) -> bool: ...
+    def id_of(self, tokenizer: object, name: str) -> int | None: ...
+    def traits_of(self, tokenizer: object) -> Traits | None: ...

@@ -16,11 +16,12 @@ import numpy as np
 from fastcollate import _native, frameworks
 from fastcollate.base.arguments import count
 from fastcollate.base.errors import RowError
+from fastcollate.base.memoize import memoized
 from fastcollate.base.protocols import Column, Columns, Framework, Rows
 from fastcollate.collators.shared import causal_labels
 from fastcollate.collators.shared.collator import Collator, move_last
 from fastcollate.collators.shared.joining import Boundaries
-from fastcollate.collators.shared.pad_options import Task, joined_options
+from fastcollate.collators.shared.pad_options import Joining, PadOptions, Task, Truncation, Width
 from fastcollate.collators.shared.reporter import MASK_THE_PADDING, PROMPT_MASKS, TOKENIZE_AGAIN
 from fastcollate.collators.shared.spec import PREFERENCE, REWARD, UNPAIRED, Answers, CollatorSpec
 
@@ -61,7 +62,7 @@ class DataCollatorForLanguageModeling(Collator):
     return_tensors: str = "pt"
 
     def _collator_spec(self) -> CollatorSpec:
-        width = (True, None, None, _multiple(self.pad_to_multiple_of))
+        width = Width(multiple=_multiple(self.pad_to_multiple_of))
         return CollatorSpec(
             "packed" if self.padding_free else "padded",
             reads=("seq_lengths",),
@@ -71,8 +72,7 @@ class DataCollatorForLanguageModeling(Collator):
         )
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
-        joining = None, not self.padding_free, False, self.pad_token_id
-        options = joined_options(joining, None, None, _multiple(self.pad_to_multiple_of))
+        options = _sft_options(self.pad_token_id, self.padding_free, self.pad_to_multiple_of)
         placed = _native.place(rows, options, framework, _SFT)
         columns = placed.columns
         if (notes := placed.notes) is not None:
@@ -134,7 +134,7 @@ class DataCollatorForPreference(Collator):
     return_tensors: str = "pt"
 
     def _collator_spec(self) -> CollatorSpec:
-        return _needs_of(PREFERENCE, self.pad_to_multiple_of, self.max_length)
+        return _preference_spec(PREFERENCE, self.pad_to_multiple_of, self.max_length)
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
         cut = None
@@ -143,7 +143,7 @@ class DataCollatorForPreference(Collator):
                 raise ValueError(
                     f"truncation_mode must be 'keep_start' or 'keep_end', not {mode!r}"
                 )
-            cut = count("max_length", self.max_length), mode == "keep_end"
+            cut = Truncation(count("max_length", self.max_length), is_left=mode == "keep_end")
         multiple = _multiple(self.pad_to_multiple_of)
         return _reported(
             _native.place_pairs(rows, framework, self.pad_token_id, multiple, True, cut), self
@@ -167,7 +167,7 @@ class DataCollatorForReward(Collator):
     return_tensors: str = "pt"
 
     def _collator_spec(self) -> CollatorSpec:
-        return _needs_of(REWARD, self.pad_to_multiple_of, None)
+        return _preference_spec(REWARD, self.pad_to_multiple_of, None)
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
         multiple = _multiple(self.pad_to_multiple_of)
@@ -194,20 +194,30 @@ class DataCollatorForUnpairedPreference(Collator):
     return_tensors: str = "pt"
 
     def _collator_spec(self) -> CollatorSpec:
-        return _needs_of(UNPAIRED, self.pad_to_multiple_of, self.max_length)
+        return _preference_spec(UNPAIRED, self.pad_to_multiple_of, self.max_length)
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
-        cut = None if self.max_length is None else (count("max_length", self.max_length), False)
+        cut = None if self.max_length is None else Truncation(count("max_length", self.max_length))
         multiple = _multiple(self.pad_to_multiple_of)
         return _reported(
             _native.place_unpaired(rows, framework, self.pad_token_id, multiple, cut), self
         )
 
 
-def _needs_of(answers: Answers, multiple: int | None, max_length: int | None) -> CollatorSpec:
+@memoized
+def _sft_options(pad_id: int, is_padding_free: bool, multiple: int | None) -> PadOptions:
+    joining = Joining(is_per_row=not is_padding_free, pad_id=pad_id)
+    return PadOptions(
+        "input_ids", pad_id, width=Width(multiple=_multiple(multiple)), joining=joining
+    )
+
+
+def _preference_spec(
+    answers: Answers, multiple: int | None, max_length: int | None
+) -> CollatorSpec:
     cut = None if max_length is None else count("max_length", max_length)
     return CollatorSpec(
-        "padded", width=(True, None, None, _multiple(multiple)), cut=cut, answers=answers
+        "padded", width=Width(multiple=_multiple(multiple)), cut=cut, answers=answers
     )
 
 

@@ -4,6 +4,7 @@ import pytest
 
 import fastcollate as fc
 from fastcollate import _native
+from fastcollate.collators.shared.tokenizer_fields import STOCK, PrivateNames
 from reference import load
 
 ROWS = [{"input_ids": [7, 8]}, {"input_ids": [9]}]
@@ -76,10 +77,15 @@ def test_a_class_may_be_patched_after_its_first_batch(tokenizer, monkeypatch, le
 
 def test_this_python_gives_a_class_a_new_version_when_its_base_changes():
     base = type("Base", (), {})
-    cls, seen = type("Own", (base,), {}), set()
+    cls, seen = type("Own", (base,), {}), []
+    stock = _native.StockTokenizers(lambda _, version: seen.append(version), PrivateNames())
     for value in range(3):
         base.value = value
-        assert _native.class_version(cls) not in seen
         assert cls().value == value
-        seen.add(_native.class_version(cls))
-    assert len(seen - {0}) == 3
+        stock.includes(cls())
+    assert len(set(seen)) == 3
+
+
+def test_an_unchanged_tokenizer_is_read_without_its_properties(tokenizer):
+    assert STOCK.traits_of(tokenizer) == ("input_ids", 0, 0, "right", True)
+    assert STOCK.id_of(tokenizer, "mask_token") == 103

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastcollate import _native
-from fastcollate.data.packing.pack_settings import Settings
+from fastcollate.data.packing.pack_settings import PackSettings
 from fastcollate.data.packing.packs import Packs
 from fastcollate.data.packing.unpacked_rows import Rows
 from robustness import naive
@@ -113,7 +113,7 @@ def packing(choices):
     rows[0]["text"] = "first"
     capacity, strategy = 1 + choices.up_to(70), choices.pick("bfd", "bfd_split", "wrapped")
     source = Rows(_table(choices, rows))
-    batches = Packs(source, Settings(capacity, strategy, False)).batches()
+    batches = Packs(source, PackSettings(capacity, strategy, False)).batches()
     packs = [pack for batch in batches for pack in batch.to_pylist()]
     names = [name for name in rows[0] if name not in ("number", "text")]
     for pack in packs:

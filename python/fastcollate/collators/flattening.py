@@ -5,15 +5,15 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import lru_cache
 from typing import Any, Literal
 
 from fastcollate import _native
 from fastcollate.base.errors import RowError
+from fastcollate.base.memoize import memoized
 from fastcollate.base.protocols import Columns, Framework, Rows
 from fastcollate.collators.default import DefaultDataCollator
 from fastcollate.collators.shared import causal_labels, joining
-from fastcollate.collators.shared.pad_options import Task, field_names, joined_options
+from fastcollate.collators.shared.pad_options import PadOptions, Task, field_names
 from fastcollate.collators.shared.reporter import MASK_THE_PADDING, PROMPT_MASKS, prompt_notice
 from fastcollate.collators.shared.spec import CollatorSpec
 from fastcollate.collators.shared.vision_family import IMAGE_BLOCKS, has_image_blocks
@@ -86,7 +86,9 @@ class DataCollatorWithFlattening(DefaultDataCollator):
             "packed",
             fields=self.columns,
             reads=(*self.keep_columns, *([] if self.loss_mask is None else [self.loss_mask])),
-            width=joining.line_width(joining.joining_of(self, self.pad_token_id)),
+            width=joining.line_width(
+                joining.joining_of(self.capacity, self.block_mask, self.pad_token_id)
+            ),
             reads_packs=True,
             objective="causal",
             trains_on_prompt="unless labelled" if self.loss_mask is None else "never",
@@ -94,8 +96,10 @@ class DataCollatorWithFlattening(DefaultDataCollator):
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
         kept = tuple(field_names(self.keep_columns, "keep_columns")) if self.keep_columns else ()
-        loss_mask, pad_id = self.loss_mask, self.pad_token_id
-        options = joined_options(joining.joining_of(self, pad_id), self.columns, loss_mask, 1, True)
+        loss_mask = self.loss_mask
+        options = _options(
+            self.capacity, self.block_mask, self.pad_token_id, self.columns, loss_mask
+        )
         placed = _native.place(rows, options, framework, _task(kept, loss_mask, self.keep_strings))
         columns = placed.columns
         for name in kept:
@@ -107,14 +111,7 @@ class DataCollatorWithFlattening(DefaultDataCollator):
             self._warn_of_images(placed)
         causal_labels.label_joined(placed, self.separator_id, loss_mask)
         if (notes := placed.notes) is not None:
-            self._report_padding(notes, MASK_THE_PADDING)
-            self._report_dropped(notes.dropped, _KEEP_IT)
-            self._report_boundaries(notes)
-            for name in notes.padded_with_zero:
-                self._warn_of_zeros(name, f"If a loss reads it, rename it to '{name}_labels'")
-            for name in notes.dropped if loss_mask is None else ():
-                if name in PROMPT_MASKS:
-                    self._warn_once(name, prompt_notice(name))
+            self._report(notes)
         if loss_mask is not None and loss_mask not in kept:
             del columns[loss_mask]
         first = {"input_ids": columns.pop("input_ids"), "labels": columns.pop("labels")}
@@ -122,6 +119,18 @@ class DataCollatorWithFlattening(DefaultDataCollator):
         columns.clear()
         joining.add_boundaries(placed, self, framework)
         return first | columns | last
+
+    def _report(self, notes: _native.Notes) -> None:
+        if notes.attended or notes.learnt:
+            self._report_padding(notes, MASK_THE_PADDING)
+        self._report_dropped(dropped := notes.dropped, _KEEP_IT)
+        if notes.unread_boundaries:
+            self._report_boundaries(notes)
+        for name in notes.padded_with_zero:
+            self._warn_of_zeros(name, f"If a loss reads it, rename it to '{name}_labels'")
+        for name in dropped if self.loss_mask is None else ():
+            if name in PROMPT_MASKS:
+                self._warn_once(name, prompt_notice(name))
 
     def _warn_of_images(self, placed: _native.Placed) -> None:
         columns = placed.columns
@@ -135,7 +144,30 @@ class DataCollatorWithFlattening(DefaultDataCollator):
             self._warn_once("image labels", _NEEDS_LABELS)
 
 
-@lru_cache(maxsize=64)
+@memoized
+def _options(
+    capacity: int | None,
+    block_mask: str | None,
+    pad_id: int | None,
+    fields: Sequence[str] | None,
+    loss_mask: str | None,
+) -> PadOptions:
+    return PadOptions(
+        ids="input_ids",
+        pad_id=pad_id,
+        fields=None if fields is None else field_names(fields),
+        loss_mask=loss_mask,
+        joining=joining.joining_of(capacity, block_mask, pad_id),
+        has_media=True,
+    )
+
+
+@memoized
 def _task(kept: tuple[str, ...], loss_mask: str | None, keeps_strings: bool) -> Task:
-    only = ("labels", *kept, *([] if loss_mask is None else [loss_mask]))
-    return Task("flattened", -100, False, only, True, bool(keeps_strings), reports_dropped=True)
+    return Task(
+        labels="flattened",
+        only=("labels", *kept, *([] if loss_mask is None else [loss_mask])),
+        is_long=True,
+        keeps_strings=bool(keeps_strings),
+        reports_dropped=True,
+    )

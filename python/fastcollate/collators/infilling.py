@@ -14,7 +14,7 @@ from fastcollate.collators.shared import causal_labels, joining
 from fastcollate.collators.shared.draws import Draws
 from fastcollate.collators.shared.objective import RandomCollator, trimmed, widen
 from fastcollate.collators.shared.packed import Packed, checked
-from fastcollate.collators.shared.pad_options import LONGEST, Task
+from fastcollate.collators.shared.pad_options import LONGEST, Joining, Task
 from fastcollate.collators.shared.reporter import PROMPT_MASKS, REMOVE_PADDING
 from fastcollate.collators.shared.spec import CollatorSpec
 from fastcollate.collators.shared.tokenizer_fields import eos_id_of
@@ -185,7 +185,7 @@ class DataCollatorForFillInTheMiddle(RandomCollator):
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
         infilling, layout = self._infilling(), self._pad_options()
         # The documents are read end to end, since only what they become is placed.
-        one_line = layout._replace(width=LONGEST, joining=(None, False, False, 0))
+        one_line = layout._replace(width=LONGEST, joining=Joining())
         read = _native.place(rows, one_line, framework, _TASK)
         widen(read.columns, framework)
         self._refuse_labels(read, layout.pad_id)

@@ -18,6 +18,7 @@ from fastcollate.collators.shared.masking import WORD_COLUMNS, Masking, masking_
 from fastcollate.collators.shared.objective import RandomCollator, widen
 from fastcollate.collators.shared.packed import Packed, checked
 from fastcollate.collators.shared.pad_options import Task
+from fastcollate.collators.shared.padder import place
 from fastcollate.collators.shared.spec import CollatorSpec
 
 # transformers 4.57 masks in int64 for TensorFlow, and leaves the other columns in int32.
@@ -107,7 +108,7 @@ class DataCollatorForLanguageModeling(RandomCollator):
         options, layout = self._pad_options(self.pad_values, self.loss_mask), self.layout
         keeps = None if self.keep_labels is None else bool(self.keep_labels)
         task = _MASKING if self.mlm else _CAUSAL[keeps, layout is not None]
-        placed = self._placed(rows, options, framework, task)
+        placed = place(self.tokenizer, rows, options, framework, self, task)
         columns = placed.columns
         narrow = widen(columns, framework)
         if not self.mlm:

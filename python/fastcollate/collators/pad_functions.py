@@ -146,7 +146,7 @@ def pad_as_given(
         )
 
     changes_rows = options.cut is not None or options.unpadding is not None
-    if not options.width[0] and not changes_rows:
+    if not options.width.pads and not changes_rows:
         if options.adds_mask:
             given.setdefault("attention_mask", [[1] * len(ids) for ids in given[options.ids]])
         return Batch(given)

@@ -13,6 +13,7 @@ from fastcollate.collators.shared.masking import mask_id
 from fastcollate.collators.shared.objective import RandomCollator, long_of
 from fastcollate.collators.shared.packed import refuse
 from fastcollate.collators.shared.pad_options import Task
+from fastcollate.collators.shared.padder import place
 from fastcollate.collators.shared.spec import CollatorSpec
 
 _COLUMNS = ("input_ids", "perm_mask", "target_mapping", "labels")
@@ -51,7 +52,7 @@ class DataCollatorForPermutationLanguageModeling(RandomCollator):
         return replace(super()._collator_spec(), objective="masked")
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
-        placed = self._placed(rows, self._pad_options(), framework, _TASK)
+        placed = place(self.tokenizer, rows, self._pad_options(), framework, self, _TASK)
         if (notes := placed.notes) is not None and notes.came_padded:
             self._warn_of_no_mask(placed, "Pass remove_padding=True to leave less of it")
         if hook := self._overridden_hook(framework, DataCollatorForPermutationLanguageModeling):

@@ -13,6 +13,7 @@ from fastcollate.collators.shared import joining
 from fastcollate.collators.shared.objective import ObjectiveCollator, trimmed, widen
 from fastcollate.collators.shared.packed import Packed, checked
 from fastcollate.collators.shared.pad_options import LONGEST, Task
+from fastcollate.collators.shared.padder import place
 from fastcollate.collators.shared.spec import CollatorSpec
 from fastcollate.collators.shared.spelling import Speller, marker_of_ids
 from fastcollate.collators.shared.tokenizer_fields import eos_id_of
@@ -98,7 +99,7 @@ class DataCollatorForCompletionOnlyLM(ObjectiveCollator):
         task = _PADDED if layout is None else _PACKED
         if layout is _FOR_FLASH_ATTENTION:
             options, task = options._replace(width=LONGEST), _PADDING_FREE
-        placed = self._placed(rows, options, framework, task)
+        placed = place(self.tokenizer, rows, options, framework, self, task)
         if task is _PADDING_FREE and (notes := placed.notes) is not None:
             self._report_dropped(notes.dropped, _KEEP_IT)
         columns = placed.columns

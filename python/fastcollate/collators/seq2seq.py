@@ -11,7 +11,7 @@ from fastcollate import _native, frameworks
 from fastcollate.base.protocols import Array, Column, Columns, Framework, PadValues, Rows, Tokenizer
 from fastcollate.collators.shared import joining
 from fastcollate.collators.shared.packed import Packed, checked
-from fastcollate.collators.shared.pad_options import Padding, Task
+from fastcollate.collators.shared.pad_options import Labels, Padding, task_with_labels
 from fastcollate.collators.shared.padder import PaddingCollator, place
 from fastcollate.collators.shared.spec import CollatorSpec
 from fastcollate.frameworks.batch import Batch
@@ -71,13 +71,8 @@ class DataCollatorForSeq2Seq(PaddingCollator):
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
         decodes, layout = hasattr(self.model, "prepare_decoder_input_ids_from_labels"), self.layout
-        task = Task(
-            "decoded" if decodes else "sequence",
-            self.label_pad_token_id,
-            False,
-            None,
-            layout is not None,
-        )
+        kind: Labels = "decoded" if decodes else "sequence"
+        task = task_with_labels(kind, self.label_pad_token_id, layout is not None)
         placed = place(self.tokenizer, rows, self._pad_options(), framework, self, task)
         columns = placed.columns
         labels = columns["labels"] = columns.pop("label" if "label" in columns else "labels", None)

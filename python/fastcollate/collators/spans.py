@@ -152,4 +152,4 @@ class DataCollatorForSpanCorruption(RandomCollator):
 
 
 def _on_one_line(pad_id: int | None) -> Joining:
-    return None, False, False, pad_id
+    return Joining(pad_id=pad_id)

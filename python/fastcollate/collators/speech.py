@@ -63,7 +63,7 @@ class DataCollatorForSpeech(PaddingCollator):
         # Whisper's features have one shape, whose last axis is time.
         frames = getattr(extractor, "nb_max_frames", None)
         width = options.width if frames is None else width_of(None, None, fixed=frames)
-        cut = None if options.cut is None else options.cut[0]
+        cut = None if options.cut is None else options.cut.length
         return CollatorSpec("padded", fields=self.columns, width=width, cut=cut, audio=options.ids)
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
@@ -111,8 +111,8 @@ class DataCollatorForSpeech(PaddingCollator):
         options = self._pad_options(extractor)
         adds_mask = bool(getattr(extractor, "return_attention_mask", False))
         # An extractor rounds up the length that it cuts to. As a float, silence is no pad token.
-        cut, multiple = options.cut, options.width[3]
-        cut = None if cut is None else (-(-cut[0] // multiple) * multiple, cut[1])
+        cut, multiple = options.cut, options.width.multiple
+        cut = cut and cut._replace(length=-(-cut.length // multiple) * multiple)
         value = extractor.padding_value
         return options._replace(
             pad_id=None if value is None else float(value), adds_mask=adds_mask, cut=cut

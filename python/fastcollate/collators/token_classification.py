@@ -9,7 +9,7 @@ from fastcollate.base.protocols import Columns, Framework, PadValues, Rows, Toke
 from fastcollate.collators.shared import joining
 from fastcollate.collators.shared.collator import move_last
 from fastcollate.collators.shared.packed import Packed, checked
-from fastcollate.collators.shared.pad_options import Padding, Task
+from fastcollate.collators.shared.pad_options import Padding, task_with_labels
 from fastcollate.collators.shared.padder import PaddingCollator, place
 
 
@@ -42,7 +42,7 @@ class DataCollatorForTokenClassification(PaddingCollator):
         return None if self.layout is None else checked(self.layout)
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
-        task = Task("per token", self.label_pad_token_id, False, None, self.layout is not None)
+        task = task_with_labels("per token", self.label_pad_token_id, self.layout is not None)
         placed = place(self.tokenizer, rows, self._pad_options(), framework, self, task)
         columns = placed.columns
         # For TensorFlow, transformers 4.57 leaves the labels where the rows have them.

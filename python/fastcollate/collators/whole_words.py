@@ -14,6 +14,7 @@ from fastcollate.collators.shared.masking import WORD_COLUMNS, masking_of
 from fastcollate.collators.shared.objective import RandomCollator, widen
 from fastcollate.collators.shared.packed import Packed, checked
 from fastcollate.collators.shared.pad_options import Task
+from fastcollate.collators.shared.padder import place
 from fastcollate.collators.shared.spec import CollatorSpec
 
 _BY_MARKERS = Task(has_objective=True, only=("chinese_ref",), is_long=True)
@@ -68,7 +69,7 @@ class DataCollatorForWholeWordMask(RandomCollator):
         )
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
-        placed = self._placed(rows, self._pad_options(), framework, self._task())
+        placed = place(self.tokenizer, rows, self._pad_options(), framework, self, self._task())
         advice = "DataCollatorForLanguageModeling(whole_word_mask=True) returns one"
         self._warn_of_no_mask(placed, advice)
         columns = placed.columns

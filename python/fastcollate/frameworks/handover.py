@@ -10,6 +10,7 @@ from typing import cast
 
 import numpy as np
 
+from fastcollate import _native
 from fastcollate.base.protocols import Array, Column, Columns, Framework
 from fastcollate.frameworks import pytrees
 from fastcollate.frameworks.batch import Batch
@@ -57,16 +58,13 @@ def register_pytrees() -> None:
     A NumPy batch goes into `jax.jit` or Keras too, so this can't wait for `return_tensors`.
     """
     global _modules_seen
-    if len(sys.modules) != _modules_seen:
-        pytrees.register()
-        _modules_seen = len(sys.modules)
+    pytrees.register()
+    _modules_seen = len(sys.modules)
 
 
 def deliver(columns: Columns, framework: str) -> Batch:
     """A batch with the arrays of `columns` as tensors, and all else as it is."""
-    wrap = wrapper(framework)
-    register_pytrees()
-    for name, column in columns.items():
-        if type(column) is np.ndarray:
-            columns[name] = wrap(column)
-    return Batch(columns)
+    wrap = None if framework == "np" else wrapper(framework)
+    if len(sys.modules) != _modules_seen:
+        register_pytrees()
+    return _native.make_batch(Batch, columns, wrap)

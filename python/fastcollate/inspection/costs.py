@@ -86,7 +86,7 @@ def _under_budget(
 
 def _packed(table: Numbers, spec: CollatorSpec, usual: int, tokens: int) -> Cost:
     lengths = np.maximum(table[:, GIVEN] + spec.added_tokens, table[:, TOKENS])
-    capacity = spec.width[1] if spec.layout == "packed" else None
+    capacity = spec.width.fixed if spec.layout == "packed" else None
     pack = max(capacity or _round_up(usual), capacity or _round_up(int(lengths.max())))
     packs = group(len(lengths), lengths.clip(max=pack), _shuffled(None, pack), epoch=0)
     return Cost(f"pack={pack}", tokens if capacity is None else len(packs) * pack, len(packs))

@@ -37,36 +37,6 @@ pub fn interned<'py>(
     }
 }
 
-/// `derive(FromPyObject)` for named fields, whose names that would cache with `pyo3::intern!`.
-macro_rules! from_attributes {
-    ($(#[$meta:meta])* pub struct $name:ident<$py:lifetime> {
-        $($(#[$field_meta:meta])* $visibility:vis $field:ident: $type:ty,)*
-    }) => {
-        $(#[$meta])*
-        pub struct $name<$py> {
-            $($(#[$field_meta])* $visibility $field: $type,)*
-        }
-
-        impl<$py> FromPyObject<'_, $py> for $name<$py> {
-            type Error = PyErr;
-
-            fn extract(object: Borrowed<'_, $py, PyAny>) -> PyResult<Self> {
-                Ok(Self {
-                    $($field: object
-                        .getattr(intern!(object.py(), stringify!($field)))?
-                        .extract::<$type>()
-                        .map_err(|error| $crate::first_use::in_field(stringify!($field), error))?,)*
-                })
-            }
-        }
-    };
-}
-
-#[cold]
-pub fn in_field(field: &str, error: impl Into<PyErr>) -> PyErr {
-    pyo3::exceptions::PyTypeError::new_err(format!("{field} is not usable ({})", error.into()))
-}
-
 /// Uses once everything of our dependencies' that they set up on first use.
 pub fn prepare(py: Python<'_>) -> PyResult<()> {
     let array = Output::new("", DType::I64, &[1])?.finish(py)?;

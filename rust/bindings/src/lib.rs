@@ -2,20 +2,24 @@
 
 #[macro_use]
 mod first_use;
+#[macro_use]
+mod named_tuple;
 
 #[cfg(target_os = "linux")]
 mod allocator;
-mod class;
 mod collate;
 mod compact;
 mod counter;
 mod error;
 mod framework;
+mod handover;
 mod input;
 mod inspect;
+mod memoized;
 mod objectives;
 mod output;
 mod pack;
+mod tokenizer;
 mod transfer;
 
 use pyo3::prelude::*;
@@ -27,7 +31,6 @@ compile_error!("fastcollate reads lists in place, so it needs CPython and its fu
 mod _native {
     #[pymodule_export]
     use crate::{
-        class::class_version,
         collate::{
             boundaries::add_boundaries,
             choices::place_choices,
@@ -40,23 +43,26 @@ mod _native {
         },
         compact::{TokenPlan, group_rows, plan_tokens},
         counter::fetch_add,
+        handover::make_batch,
         input::{
             arrow::ArrowNumbers,
             flat::{SliceReader, document_ends},
             mapped_file::MappedFile,
         },
         inspect::{Contents, SpecialIds, contents_of, row_lengths},
+        memoized::Memoized,
         objectives::{
             causal::{causal_labels, hide_first_labels, hide_labels},
             infilling::infill,
+            masked_lm::mask_tokens,
             permutation::permute,
             replies::{Marker, OtherTurns, Spelling, reply_labels},
             spans::{corrupt_spans, corrupted_length},
-            tokens::mask_tokens,
             trim::trim,
             vision::{add_mrope, count_tokens},
         },
         pack::{ArrowColumn, pack_positions, plan_packs, plan_pieces, reserve_space},
+        tokenizer::StockTokenizers,
         transfer::{shrink, unshrink},
     };
     use pyo3::prelude::*;

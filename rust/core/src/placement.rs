@@ -170,6 +170,35 @@ impl Placement {
         Ok(())
     }
 
+    /// As [`Self::write`], but neighbouring pieces of one row, such as the documents of a pack, are
+    /// given to `copy` as one. `copy` also gets the piece that comes next.
+    #[inline(always)]
+    pub fn write_runs<T: Copy, E>(
+        &self,
+        out: &mut [T],
+        item_size: usize,
+        pad: T,
+        mut copy: impl FnMut(&Piece, Option<&Piece>, &mut [T]) -> std::result::Result<(), E>,
+    ) -> std::result::Result<(), E> {
+        let adjoin = |piece: &Piece, next: &Piece| {
+            next.row == piece.row
+                && next.take.start == piece.take.end
+                && next.at == piece.place().end
+        };
+        let (mut written, mut passed) = (0, 0);
+        for pieces in self.pieces.chunk_by(adjoin) {
+            let take = pieces[0].take.start..pieces[pieces.len() - 1].take.end;
+            let run = Piece { take, ..pieces[0] };
+            let (start, end) = (run.at * item_size, run.place().end * item_size);
+            passed += pieces.len();
+            fill(&mut out[written..start], pad);
+            copy(&run, self.pieces.get(passed), &mut out[start..end])?;
+            written = end;
+        }
+        fill(&mut out[written..], pad);
+        Ok(())
+    }
+
     /// Writes `value_of` each piece's number over the piece, and `pad` elsewhere.
     pub fn paint<T: Copy>(&self, out: &mut [T], pad: T, value_of: impl Fn(usize) -> T) {
         let Ok(()) = self.write(out, 1, pad, |nth, _, slots| {

@@ -21,23 +21,31 @@ pub fn vectorized<R>(kernel: impl FnOnce() -> R) -> R {
     if BASELINE_ONLY.load(Relaxed) { Arch::Scalar } else { Arch::new() }.dispatch(kernel)
 }
 
+const BLOCK: usize = 8;
+
 #[inline]
 pub fn fill<T: Copy>(out: &mut [T], value: T) {
-    const BLOCK: usize = 8;
     if out.len() < BLOCK {
         return out.fill(value);
     }
     vectorized(
         #[inline(always)]
-        move || {
-            // Stores that straddle two cache lines take twice as long. So the first and the last
-            // block overlap a run of aligned ones.
-            let (first, last) = (out.as_ptr().align_offset(32).min(BLOCK), out.len() - BLOCK);
-            out[..BLOCK].fill(value);
-            out[first..].as_chunks_mut().0.fill([value; BLOCK]);
-            out[last..].fill(value);
-        },
+        move || fill_inline(out, value),
     );
+}
+
+/// [`fill`] for code that is already [`vectorized`].
+#[inline(always)]
+pub fn fill_inline<T: Copy>(out: &mut [T], value: T) {
+    if out.len() < BLOCK {
+        return out.fill(value);
+    }
+    // Stores that straddle two cache lines take twice as long. So the first and the last block
+    // overlap a run of aligned ones.
+    let (first, last) = (out.as_ptr().align_offset(32).min(BLOCK), out.len() - BLOCK);
+    out[..BLOCK].fill(value);
+    out[first..].as_chunks_mut().0.fill([value; BLOCK]);
+    out[last..].fill(value);
 }
 
 /// Runs a test with the baseline instructions, then with the widest.

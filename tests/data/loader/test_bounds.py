@@ -98,7 +98,7 @@ def test_an_old_plan_is_finished_with_a_warning_and_the_next_epoch_is_bounded():
 
 def test_a_streams_old_plan_is_finished_for_its_window():
     rows = [{"input_ids": [5], "n": n} | KINDS["prefixed"](10) for n in range(24)]
-    # A function says nothing of groups, so it is planned as the first release planned.
+    # A function says nothing of groups, so it is planned as version 1 planned.
     old = Loader(iter(rows), lambda rows: None, max_tokens=10, window=20)
     next(iter(old))
     loader = Loader(iter(rows), PADDER, max_tokens=10, window=20)

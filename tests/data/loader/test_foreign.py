@@ -7,15 +7,16 @@ import transformers
 
 import fastcollate as fc
 from fastcollate.collators.shared.inferred_spec import spec_of
+from fastcollate.collators.shared.pad_options import Width
 from fastcollate.collators.shared.spec import CollatorSpec
 from tiny import TOKENIZER
 
-EIGHTS = (True, None, None, 8)
+EIGHTS = Width(multiple=8)
 
 
 def test_transformers_collators_are_read_by_their_names_and_fields(bert):
     padding = transformers.DataCollatorWithPadding(bert, "max_length", 12, 8)
-    assert spec_of(padding) == CollatorSpec("padded", width=(True, 12, None, 8))
+    assert spec_of(padding) == CollatorSpec("padded", width=Width(fixed=12, multiple=8))
     assert spec_of(transformers.DataCollatorForSeq2Seq(bert)).targets == ("labels", "label")
     assert spec_of(transformers.DataCollatorForMultipleChoice(bert)).has_choices
     masked = transformers.DataCollatorForLanguageModeling(bert, pad_to_multiple_of=8)

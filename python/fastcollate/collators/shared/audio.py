@@ -11,7 +11,7 @@ from fastcollate.base import private_api
 from fastcollate.base.errors import RowError
 from fastcollate.base.protocols import Cell, Columns, Tokenizer
 from fastcollate.collators.shared import custom_pad
-from fastcollate.collators.shared.pad_options import ANY, PadOptions
+from fastcollate.collators.shared.pad_options import ANY, LONGEST, PadOptions
 from fastcollate.collators.shared.parts import Parts, depth
 from fastcollate.collators.shared.tokenizer_fields import home_of
 
@@ -53,7 +53,7 @@ def _unwrapped(cells: list[Cell] | int, axes: int) -> list[Cell] | int:
 
 def _stack_spectrograms(parts: Parts, given: Columns, options: PadOptions) -> Columns:
     """Whisper's are (bins, frames), and were padded as audio: silence is no constant here."""
-    if options.width[1:] != (None, None, 1) or options.cut is not None:
+    if options.width._replace(pads=True) != LONGEST or options.cut is not None:
         raise ValueError(
             f"{options.ids} of this model have one shape, whose first axis is not time; leave "
             "out max_length, pad_to_multiple_of, pad_to_buckets and truncation"

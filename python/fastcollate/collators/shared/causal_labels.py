@@ -14,6 +14,8 @@ from fastcollate.collators.shared.reporter import (
     prompt_notice,
 )
 
+_PROMPT_MASKS = frozenset(PROMPT_MASKS)
+
 
 def label(
     placed: _native.Placed,
@@ -35,6 +37,28 @@ def label(
         _native.hide_labels(placed, loss_mask)
         del columns[loss_mask]
 
+    if given is not None or not _PROMPT_MASKS.isdisjoint(columns):
+        _check_unused(placed, given, keep_labels, loss_mask, reporter)
+    if row_with_learnt_padding is not None:
+        reporter._warn_of_learnt_padding(row_with_learnt_padding, REMOVE_PADDING)
+    if row_with_hidden_label is not None:
+        reporter._warn_once(
+            "keep_eos",
+            f"row {row_with_hidden_label} has a real token equal to the pad token, and it gets no "
+            "label. If that is the EOS token, the model won't learn to stop: pass keep_eos=True",
+        )
+
+
+def _check_unused(
+    placed: _native.Placed,
+    given: Column,
+    keep_labels: bool | None,
+    loss_mask: str | None,
+    reporter: Reporter,
+) -> None:
+    """Objects to `given` labels that were overwritten, and to loss masks that were not applied."""
+    columns, is_kept = placed.columns, bool(keep_labels) and given is not None
+
     # Where transformers would refuse the batch, we do too: any result would be a guess.
     def object_to(name: str, notice: str) -> None:
         if name in placed.ragged:
@@ -50,14 +74,6 @@ def label(
     for name in PROMPT_MASKS if loss_mask is None else ():
         if name in columns and not (is_kept and _is_applied(columns[name], given)):
             object_to(name, prompt_notice(name))
-    if row_with_learnt_padding is not None:
-        reporter._warn_of_learnt_padding(row_with_learnt_padding, REMOVE_PADDING)
-    if row_with_hidden_label is not None:
-        reporter._warn_once(
-            "keep_eos",
-            f"row {row_with_hidden_label} has a real token equal to the pad token, and it gets no "
-            "label. If that is the EOS token, the model won't learn to stop: pass keep_eos=True",
-        )
 
 
 def label_joined(

@@ -10,6 +10,7 @@ from fastcollate.base.protocols import Columns, Framework, Rows
 from fastcollate.collators.inputs.arrow_rows import ArrowRows
 from fastcollate.collators.shared.reporter import Reporter
 from fastcollate.collators.shared.spec import CollatorSpec
+from fastcollate.frameworks import deliver
 from fastcollate.frameworks.batch import Batch
 
 _CALLS = {"pt": "torch_call", "np": "numpy_call", "tf": "tf_call", "jax": "jax_call"}
@@ -32,6 +33,8 @@ class DataCollatorMixin:
         chosen = self.return_tensors if return_tensors is None else return_tensors
         if chosen == "pt":
             return self.torch_call(features)  # type: ignore[attr-defined]
+        if chosen == "np":
+            return self.numpy_call(features)  # type: ignore[attr-defined]
         return self._call_for(chosen, features)
 
     def _call_for(self, return_tensors: Any, features: Rows) -> Any:
@@ -44,6 +47,9 @@ class Collator(DataCollatorMixin, Reporter):
     It has no `__init__` or `__post_init__`, since users' dataclasses replace both. Private
     methods avoid names such as `_pad` and `_collate`, which users give to helpers of their own.
     """
+
+    # Whether bare rows on an accelerator give a batch there, as in transformers' objectives.
+    _follows_device = False
 
     def torch_call(self, features: Rows) -> Batch:
         """The batch as torch tensors. An override serves this framework only."""
@@ -63,11 +69,14 @@ class Collator(DataCollatorMixin, Reporter):
 
     def _finished_batch(self, rows: Rows, framework: Framework) -> Batch:
         try:
-            return frameworks.deliver(self._columns(rows, framework), framework)
+            batch = deliver(self._columns(rows, framework), framework)
         except RowError as error:
             if isinstance(rows, ArrowRows):
                 rows.locate(error)
             raise
+        if self._follows_device and framework == "pt":
+            _move_to_device_of(rows, batch)
+        return batch
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
         """The batch as NumPy arrays in the framework's dtypes."""
@@ -76,6 +85,12 @@ class Collator(DataCollatorMixin, Reporter):
     def _collator_spec(self) -> CollatorSpec:
         """What `Loader` and `attach` must know to plan this collator's batches."""
         raise NotImplementedError
+
+
+def _move_to_device_of(rows: Any, batch: Batch) -> None:
+    is_indexed = type(rows) in (list, tuple) or hasattr(rows, "is_cpu")
+    if is_indexed and type(first := rows[0]) is not dict and not getattr(first, "is_cpu", True):
+        batch.to(first.device)
 
 
 def move_last(columns: Columns, name: str, new_name: str | None = None) -> None:

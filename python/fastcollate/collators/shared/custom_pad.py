@@ -4,37 +4,30 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 
 import numpy as np
 
 from fastcollate import _native
-from fastcollate.base import known_columns, private_api
+from fastcollate.base import known_columns
 from fastcollate.base.errors import RowError
 from fastcollate.base.protocols import Cell, Column, Columns, Framework, Rows, Tokenizer
-from fastcollate.collators.shared.pad_options import ANY, LONGEST, PadOptions, Task
-from fastcollate.collators.shared.tokenizer_fields import BASE, home_of
+from fastcollate.collators.shared.pad_options import ANY, LONGEST, PadOptions, Task, Width
+from fastcollate.collators.shared.tokenizer_fields import BASE, PAD_METHODS, STOCK, home_of
 
 # Each column's cells.
 Lists = dict[str, list[Cell]]
 
 # All that an ordinary tokenizer pads, besides the ids.
 STANDARD = known_columns.names("Tokenizer")
-_PAD_ONE = private_api.PAD_ONE_ROW.name
 _MARKS = ("seq_lengths", "position_ids")
 
 
 def is_overridden(tokenizer: Tokenizer) -> bool:
-    cls, attributes = type(tokenizer), getattr(tokenizer, "__dict__", ())
-    return (
-        "pad" in attributes
-        or _PAD_ONE in attributes
-        or _differ_from_stock(getattr(cls, "pad", None), getattr(cls, _PAD_ONE, None))
-    )
-
-
-@lru_cache(maxsize=64)
-def _differ_from_stock(pad: object, pad_one: object) -> bool:
+    if STOCK.includes(tokenizer):
+        return False
+    if not getattr(tokenizer, "__dict__", {}).keys().isdisjoint(PAD_METHODS):
+        return True
+    pad, pad_one = (getattr(type(tokenizer), name, None) for name in PAD_METHODS)
     return pad is not None and any(m is not None and home_of(m) != BASE for m in (pad, pad_one))
 
 
@@ -79,7 +72,7 @@ def _call(
                 f"a {kind} pads in its own way, which truncation=True can't follow; "
                 "truncate when you tokenize"
             )
-        length, arguments["truncation"] = options.cut[0], True
+        length, arguments["truncation"] = options.cut.length, True
     rows = zip(*columns.values(), strict=True)
     return dict(
         pad(
@@ -157,7 +150,7 @@ def pad_rows(
     if not ours and not (are_tokens and result[options.ids].shape[1] >= (checked.width or 0)):
         return _native.Placed({name: result[name] for name in columns | result if name in result})
     if task.labels not in ("sequence", "decoded") and are_tokens:
-        options = options._replace(width=(True, result[options.ids].shape[1], None, 1))
+        options = options._replace(width=Width(fixed=result[options.ids].shape[1]))
     if are_tokens and "attention_mask" in columns:
         ours["attention_mask"] = columns["attention_mask"]
     beside = _pad_beside(columns, ours, options, framework, task)

@@ -18,7 +18,7 @@ Draws = tuple[int, int, int | None]
 _scratch = threading.local()
 
 
-@dataclass
+@dataclass(slots=True)
 class BatchSeed:
     """The batch's place in the run of a `Loader` or a trainer, which seeds its random numbers.
 

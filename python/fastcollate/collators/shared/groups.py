@@ -42,7 +42,8 @@ def pad_sequences(
     else:
         columns = placed.columns
         if _UNGROUPED.issuperset(columns) or not _shows_groups(columns, options):
-            report(placed, tokenizer, options, reporter)
+            if placed.notes is not None:
+                report(placed, tokenizer, options, reporter)
             return columns
     return pad_groups(tokenizer, rows, options, framework, reporter)
 

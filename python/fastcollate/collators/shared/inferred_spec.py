@@ -140,7 +140,7 @@ def _padding(collator: CollateFn, *, is_packed: bool) -> tuple[Width, int | None
                 getattr(collator, "truncation", False),
                 buckets,
             )
-            return options.width, None if options.cut is None else options.cut[0]
+            return options.width, None if options.cut is None else options.cut.length
         capacity = getattr(collator, "capacity", None) if is_packed else None
         fixed = None if capacity is None else count("capacity", capacity)
         return width_of(multiple, buckets, fixed=fixed), None

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from fastcollate import _native, frameworks
 from fastcollate.base.arguments import count
+from fastcollate.base.memoize import memoized
 from fastcollate.base.protocols import Array, Column, Framework
 from fastcollate.collators.shared.pad_options import Joining, Width
 
@@ -48,18 +49,21 @@ class Boundaries(NamedTuple):
     mask_dtype: str = "float32"
 
 
-def joining_of(layout: PackedFields, pad_id: int | None) -> Joining:
-    if layout.block_mask not in (None, "causal", "bidirectional"):
+@memoized
+def joining_of(capacity: int | None, block_mask: str | None, pad_id: int | None) -> Joining:
+    if block_mask not in (None, "causal", "bidirectional"):
         raise ValueError(
-            f"block_mask must be 'causal', 'bidirectional' or None, not {layout.block_mask!r}"
+            f"block_mask must be 'causal', 'bidirectional' or None, not {block_mask!r}"
         )
-    capacity = None if layout.capacity is None else count("capacity", layout.capacity)
-    return capacity, False, layout.block_mask is not None, pad_id
+    return Joining(
+        capacity=None if capacity is None else count("capacity", capacity),
+        has_block_mask=block_mask is not None,
+        pad_id=pad_id,
+    )
 
 
 def line_width(joining: Joining, multiple: int = 1) -> Width:
-    capacity = joining[0]
-    return True, capacity, None, multiple if capacity is None else 1
+    return Width(multiple=multiple) if joining.capacity is None else Width(fixed=joining.capacity)
 
 
 def mask_dtype_name(dtype: object) -> str:
@@ -73,25 +77,41 @@ def mask_dtype_name(dtype: object) -> str:
 
 
 def add_boundaries(placed: _native.Placed, layout: PackedFields, framework: Framework) -> None:
-    dtype = mask_dtype_name(layout.mask_dtype)
-    # As `Boundaries(...)`, without the cost of its Python constructor.
-    boundaries = tuple.__new__(
-        Boundaries,
-        (
-            layout.position_ids_start if layout.return_position_ids else None,
-            "capped",
-            bool(layout.return_seq_idx),
-            1 if layout.return_flash_attn_kwargs else None,
-            bool(layout.return_segment_ids),
-            layout.block_mask,
-            # JAX would round float64's least number to minus infinity.
-            "float32" if dtype == "float64" and framework == "jax" else dtype,
-        ),
+    boundaries = _boundaries(
+        layout.position_ids_start if layout.return_position_ids else None,
+        layout.return_seq_idx,
+        layout.return_flash_attn_kwargs,
+        layout.return_segment_ids,
+        layout.block_mask,
+        layout.mask_dtype,
+        framework,
     )
     _native.add_boundaries(placed, boundaries, framework)
-    if dtype == "bfloat16" and layout.block_mask is not None:
+    if boundaries.mask is not None and boundaries.mask_dtype == "bfloat16":
         columns = placed.columns
         columns["attention_mask"] = _as_bfloat16(columns["attention_mask"], framework)
+
+
+@memoized
+def _boundaries(
+    position_ids_start: int | None,
+    has_seq_idx: bool,
+    has_offsets: bool,
+    has_segment_ids: bool,
+    block_mask: Literal["causal", "bidirectional"] | None,
+    mask_dtype: object,
+    framework: Framework,
+) -> Boundaries:
+    dtype = mask_dtype_name(mask_dtype)
+    return Boundaries(
+        position_ids_start=position_ids_start,
+        seq_idx=bool(has_seq_idx),
+        offsets_multiple=1 if has_offsets else None,
+        segment_ids=bool(has_segment_ids),
+        mask=block_mask,
+        # JAX would round float64's least number to minus infinity.
+        mask_dtype="float32" if dtype == "float64" and framework == "jax" else dtype,
+    )
 
 
 def _as_bfloat16(bits: Array, framework: Framework) -> Column:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple, Protocol
 
 from fastcollate.base.arguments import count, probability
+from fastcollate.base.memoize import memoized
 from fastcollate.base.protocols import Tokenizer
 from fastcollate.collators.shared.tokenizer_fields import mask_id_of
 
@@ -34,14 +35,31 @@ WORD_COLUMNS = ("word_ids", "offset_mapping")
 
 def masking_of(collator: MaskingFields, words: str, has_budget: bool = False) -> Masking:
     """The collator's fields as they are now, checked."""
-    return Masking(
+    return _masking(
         mask_id(collator.tokenizer),
-        probability("mlm_probability", collator.mlm_probability),
-        *replacement(collator.mask_replace_prob, collator.random_replace_prob),
-        count("min_masked", collator.min_masked, least=0),
+        collator.mlm_probability,
+        collator.mask_replace_prob,
+        collator.random_replace_prob,
+        collator.min_masked,
         words,
         has_budget,
     )
+
+
+@memoized
+def _masking(
+    mask_id: int,
+    mlm_probability: float | None,
+    mask_replace_prob: float,
+    random_replace_prob: float,
+    min_masked: int,
+    words: str,
+    has_budget: bool,
+) -> Masking:
+    share = probability("mlm_probability", mlm_probability)
+    masked, random = replacement(mask_replace_prob, random_replace_prob)
+    at_least = count("min_masked", min_masked, least=0)
+    return Masking(mask_id, share, masked, random, at_least, words, has_budget)
 
 
 def mask_id(tokenizer: Tokenizer) -> int:

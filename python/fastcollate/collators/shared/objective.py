@@ -9,15 +9,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fastcollate import _native, frameworks
-from fastcollate.base.protocols import Columns, Framework, PadValues, Row, Rows, Tokenizer
+from fastcollate.base.protocols import Columns, Framework, PadValues, Tokenizer
 from fastcollate.collators.shared import hooks, vocabulary
 from fastcollate.collators.shared.draws import Draws
 from fastcollate.collators.shared.mask_stream import MaskStream
-from fastcollate.collators.shared.pad_options import PadOptions, Task, pad_options_of
-from fastcollate.collators.shared.padder import TokenizerCollator, place
+from fastcollate.collators.shared.pad_options import PadOptions, pad_options_of
+from fastcollate.collators.shared.padder import TokenizerCollator
 from fastcollate.collators.shared.spec import CollatorSpec
 from fastcollate.collators.shared.tokenizer_fields import eos_id_of, pad_roles
-from fastcollate.frameworks.batch import Batch
 
 T = TypeVar("T")
 
@@ -28,6 +27,8 @@ _HOOKS = {"pt": "torch_mask_tokens", "np": "numpy_mask_tokens"}
 
 class ObjectiveCollator(TokenizerCollator):
     """Places documents for a kernel to label. A subclass has the fields and `_columns`."""
+
+    _follows_device = True
 
     def _pad_options(
         self, pad_values: PadValues | None = None, loss_mask: str | None = None
@@ -48,11 +49,6 @@ class ObjectiveCollator(TokenizerCollator):
     def _collator_spec(self) -> CollatorSpec:
         return replace(super()._collator_spec(), reads_packs=True)
 
-    def _placed(
-        self, rows: Rows, options: PadOptions, framework: Framework, task: Task
-    ) -> _native.Placed:
-        return place(self.tokenizer, rows, options, framework, self, task)
-
     def _warn_of_no_mask(self, placed: _native.Placed, advice: str) -> None:
         """For a collator that returns no attention mask, as in transformers."""
         notes, name = placed.notes, type(self).__name__
@@ -63,15 +59,6 @@ class ObjectiveCollator(TokenizerCollator):
                 "attention_mask",
                 f"{name} returns no attention_mask, so the model attends to the padding. {advice}",
             )
-
-    def _finished_batch(self, rows: Rows, framework: Framework) -> Batch:
-        batch = super()._finished_batch(rows, framework)
-        # Bare rows on an accelerator give a batch there, as in transformers.
-        if framework == "pt" and (type(rows) in (list, tuple) or hasattr(rows, "is_cpu")):
-            first: Row = rows[0]  # type: ignore[index]
-            if type(first) is not dict and not getattr(first, "is_cpu", True):
-                batch.to(first.device)
-        return batch
 
     def _cached(
         self,
@@ -97,7 +84,7 @@ def trimmed(placed: _native.Placed, tokenizer: Tokenizer, pad_id: float | None) 
     is_clean = notes is None or notes.attended is None
     if is_clean or placed.has_own_mask or pad_id is None or pad_id == eos_id_of(tokenizer):
         return placed
-    return _native.trim(placed, int(pad_id), pad_roles(tokenizer)[0])
+    return _native.trim(placed, int(pad_id), pad_roles(tokenizer).is_bos)
 
 
 def long_of(framework: Framework) -> np.dtype[Any]:

@@ -54,7 +54,8 @@ class Packed:
 
     def _joining(self, tokenizer_pad_id: int | None) -> Joining:
         chosen = self.pad_token_id
-        return joining_of(self, (tokenizer_pad_id or 0) if chosen is None else chosen)
+        pad_id = (tokenizer_pad_id or 0) if chosen is None else chosen
+        return joining_of(self.capacity, self.block_mask, pad_id)
 
 
 def refuse(layout: object, reason: str) -> None:

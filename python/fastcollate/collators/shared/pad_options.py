@@ -10,28 +10,59 @@ from enum import Enum
 from typing import Literal, NamedTuple
 
 from fastcollate.base.arguments import HUGE, count
+from fastcollate.base.memoize import memoized
 from fastcollate.base.protocols import PadValues, Tokenizer
-from fastcollate.collators.shared.tokenizer_fields import pad_roles, traits_of
+from fastcollate.collators.shared.tokenizer_fields import (
+    STOCK,
+    PadRoles,
+    Traits,
+    ask_traits,
+    pad_roles,
+)
 
 # It may be a member of transformers' `PaddingStrategy`.
 Padding = bool | str | Enum
+# What the rows' labels are taken to be. `Labels` in the bindings explains each.
+Labels = Literal["any", "per token", "sequence", "decoded", "flattened", "compared", "replaced"]
 # Takes a topic and a message.
 Warn = Callable[[str, str], None]
-# Whether to pad at all, the fixed width, the buckets, and the multiple to round up to.
-Width = tuple[bool, int | None, Sequence[int] | None, int]
-LONGEST: Width = (True, None, None, 1)
-# The capacity, whether each row keeps a line to itself, whether a block mask is to follow, and the
-# id that fills the lines.
-Joining = tuple[int | None, bool, bool, int | None]
+
+
+class Width(NamedTuple):
+    """How a batch's width is chosen. By default it is that of the longest row."""
+
+    pads: bool = True
+    fixed: int | None = None
+    buckets: Sequence[int] | None = None
+    # The width is rounded up to a multiple of this.
+    multiple: int = 1
+
+
+LONGEST = Width()
+
+
+class Truncation(NamedTuple):
+    length: int
+    is_left: bool = False
+
+
+class Joining(NamedTuple):
+    """How rows are joined on lines. By default all share one line."""
+
+    # The width of a line.
+    capacity: int | None = None
+    # Whether each row keeps a line to itself.
+    is_per_row: bool = False
+    # Whether a block mask will be added, whose size is then checked early.
+    has_block_mask: bool = False
+    # The id that fills the lines.
+    pad_id: int | None = 0
 
 
 class Task(NamedTuple):
     """What a collator does with the columns."""
 
-    # `Labels` in the bindings explains each.
-    labels: Literal[
-        "any", "per token", "sequence", "decoded", "flattened", "compared", "replaced"
-    ] = "any"
+    labels: Labels = "any"
     label_pad: int = -100
     # Whether a kernel goes on to read the ids, one document at a time.
     has_objective: bool = False
@@ -49,8 +80,13 @@ class Task(NamedTuple):
 ANY: Task = Task()
 
 
+@memoized
+def task_with_labels(labels: Labels, label_pad: int, is_packed: bool) -> Task:
+    return Task(labels, label_pad, is_long=is_packed)
+
+
 class PadOptions(NamedTuple):
-    """The extension reads these by position."""
+    """How to place the rows. The bindings' `options.rs` has the same fields, and checks that."""
 
     # The name of the column of ids.
     ids: str
@@ -61,16 +97,15 @@ class PadOptions(NamedTuple):
     width: Width = LONGEST
     # Whether the fixed width is the tokenizer's `model_max_length`, which labels do not follow.
     is_model_width: bool = False
-    # The length to truncate to, and whether from the left.
-    cut: tuple[int, bool] | None = None
+    cut: Truncation | None = None
     pad_values: dict[str, float | None] | None = None
     fields: Sequence[str] | None = None
     # A further column that must have one value for each token.
     loss_mask: str | None = None
     # `None` to pad.
     joining: Joining | None = None
-    # To remove the rows' own padding: whether the pad token also begins texts, and also ends them.
-    unpadding: tuple[bool, bool] | None = None
+    # Given only if the rows' own padding is to be removed.
+    unpadding: PadRoles | None = None
     # Whether an earlier batch showed the labels to be one for each token.
     has_token_labels: bool = False
     # Whether each id is a frame of features.
@@ -112,37 +147,7 @@ def width_of(
             raise ValueError(f"pad_to_buckets must be a sequence of widths, not {buckets!r}")
         buckets = [count("each of pad_to_buckets", bucket) for bucket in buckets]
     multiple = 1 if multiple_of is None else count("pad_to_multiple_of", multiple_of)
-    return pads, fixed, buckets, multiple
-
-
-def joined_options(
-    joining: Joining,
-    fields: Sequence[str] | None,
-    loss_mask: str | None = None,
-    multiple: int = 1,
-    has_media: bool = False,
-) -> PadOptions:
-    """For a collator that joins rows, and has no tokenizer."""
-    names, width = None if fields is None else field_names(fields), (True, None, None, multiple)
-    return PadOptions(
-        "input_ids",
-        joining[3],
-        0,
-        False,
-        False,
-        width,
-        False,
-        None,
-        None,
-        names,
-        loss_mask,
-        joining,
-        None,
-        False,
-        False,
-        "",
-        has_media,
-    )
+    return Width(pads, fixed, buckets, multiple)
 
 
 def pad_options_of(
@@ -162,37 +167,71 @@ def pad_options_of(
     concatenate: Sequence[str] = (),
 ) -> PadOptions:
     """`join` gives a packed layout's options for the tokenizer's pad id."""
-    pad_id, pad_type_id, side, names = traits_of(tokenizer)
-    if padding is True and max_length is None and not truncation:
-        pads, fixed, cut = True, None, None
-    else:
-        pads, fixed, cut = _limits(tokenizer, warn, padding, max_length, truncation)
-    # As `PadOptions(...)`, without the cost of its Python constructor.
-    return tuple.__new__(
-        PadOptions,
-        (
-            names[0],
-            pad_id,
-            pad_type_id,
-            side != "right" and is_left("padding_side", side),
-            "attention_mask" in names,
-            (pads, fixed, None, 1)
-            if multiple_of is None and buckets is None
-            else width_of(multiple_of, buckets, pads, fixed),
-            fixed is not None and max_length is None,
-            cut,
-            None if pad_values is None else dict(pad_values),
-            None if fields is None else field_names(fields),
-            loss_mask,
-            None if join is None else join(pad_id),
-            pad_roles(tokenizer) if removes_padding else None,
-            has_token_labels,
-            False,
-            "",
-            False,
-            field_names(concatenate, "concatenate") if concatenate else None,
-        ),
+    traits = STOCK.traits_of(tokenizer) or ask_traits(tokenizer)
+    limits = _NO_LIMITS
+    if padding is not True or max_length is not None or truncation:
+        limits = _limits(tokenizer, warn, padding, max_length, truncation)
+    joining = None if join is None else join(traits[1])
+    unpadding = pad_roles(tokenizer) if removes_padding else None
+    return _options(
+        traits,
+        limits,
+        multiple_of,
+        buckets,
+        pad_values,
+        fields,
+        loss_mask,
+        joining,
+        unpadding,
+        has_token_labels,
+        concatenate,
     )
+
+
+@memoized
+def _options(
+    traits: Traits,
+    limits: _Limits,
+    multiple_of: int | None,
+    buckets: Sequence[int] | None,
+    pad_values: PadValues | None,
+    fields: Sequence[str] | None,
+    loss_mask: str | None,
+    joining: Joining | None,
+    unpadding: PadRoles | None,
+    has_token_labels: bool,
+    concatenate: Sequence[str],
+) -> PadOptions:
+    ids, pad_id, pad_type_id, side, adds_mask = traits
+    return PadOptions(
+        ids=ids,
+        pad_id=pad_id,
+        pad_type_id=pad_type_id,
+        is_left=is_left("padding_side", side),
+        adds_mask=adds_mask,
+        width=width_of(multiple_of, buckets, limits.pads, limits.fixed),
+        is_model_width=limits.is_model_width,
+        cut=limits.cut,
+        pad_values=None if pad_values is None else dict(pad_values),
+        fields=None if fields is None else field_names(fields),
+        loss_mask=loss_mask,
+        joining=joining,
+        unpadding=unpadding,
+        has_token_labels=has_token_labels,
+        concatenated=field_names(concatenate, "concatenate") if concatenate else None,
+    )
+
+
+class _Limits(NamedTuple):
+    """What `padding`, `max_length` and `truncation` come to."""
+
+    pads: bool = True
+    fixed: int | None = None
+    is_model_width: bool = False
+    cut: Truncation | None = None
+
+
+_NO_LIMITS = _Limits()
 
 
 def _limits(
@@ -201,7 +240,7 @@ def _limits(
     padding: Padding,
     max_length: int | None,
     truncation: bool | str | None,
-) -> tuple[bool, int | None, tuple[int, bool] | None]:
+) -> _Limits:
     strategy = getattr(padding, "value", padding)
     if strategy not in (True, False, "longest", "max_length", "do_not_pad"):
         raise ValueError(
@@ -218,7 +257,7 @@ def _limits(
                 "max_length has no effect here; set padding='max_length' to pad to it, "
                 "or truncation=True to cut rows to it",
             )
-        return pads, None, None
+        return _Limits(pads)
 
     if max_length is not None:
         limit = count("max_length", max_length, least=0)
@@ -226,7 +265,8 @@ def _limits(
         limit = int(getattr(tokenizer, "model_max_length", HUGE))
         # transformers marks a model without a limit by a huge number, and then doesn't pad.
         if limit >= HUGE:
-            return pads and strategy != "max_length", None, None
+            return _Limits(pads and strategy != "max_length")
     side = getattr(tokenizer, "truncation_side", "right")
-    cut = (limit, is_left("truncation_side", side)) if truncation else None
-    return pads, limit if strategy == "max_length" else None, cut
+    cut = Truncation(limit, is_left("truncation_side", side)) if truncation else None
+    fixed = limit if strategy == "max_length" else None
+    return _Limits(pads, fixed, fixed is not None and max_length is None, cut)

@@ -26,7 +26,8 @@ def place(
         placed = custom_pad.pad_rows(tokenizer, rows, options, framework, task)
     else:
         placed = _native.place(rows, options, framework, task)
-    report(placed, tokenizer, options, reporter)
+    if placed.notes is not None:
+        report(placed, tokenizer, options, reporter)
     return placed
 
 
@@ -67,10 +68,10 @@ class TokenizerCollator(Collator):
 
     def _collator_spec(self) -> CollatorSpec:
         options = self._pad_options()
-        cut = None if options.cut is None else options.cut[0]
+        cut = None if options.cut is None else options.cut.length
         if options.joining is None:
             return CollatorSpec("padded", options.ids, options.fields, width=options.width, cut=cut)
-        width = joining.line_width(options.joining, options.width[3])
+        width = joining.line_width(options.joining, options.width.multiple)
         return CollatorSpec(
             "packed", options.ids, options.fields, width=width, cut=cut, reads_packs=True
         )

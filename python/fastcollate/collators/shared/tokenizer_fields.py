@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
-from fastcollate._native import class_version
+from fastcollate import _native
 from fastcollate.base import private_api
 from fastcollate.base.protocols import Tokenizer
 
@@ -20,83 +21,81 @@ _HOMES = (
     "transformers.tokenization_utils_fast",
     "transformers.tokenization_utils_tokenizers",
 )
-_CONVERT, _CONVERT_ONE = "convert_tokens_to_ids", private_api.CONVERT_ONE_TOKEN.name
-_PAD_TYPE, _BACKEND = private_api.PAD_TOKEN_TYPE_ID.name, private_api.BACKEND_TOKENIZER.name
-_SPECIAL_TOKENS = private_api.SPECIAL_TOKENS.name
-_EXTRA_TOKENS = private_api.EXTRA_SPECIAL_TOKENS.name
-_TOKEN_ATTRIBUTES = [f"{role}_token{end}" for role in ("pad", "eos", "mask") for end in ("", "_id")]
+_CONVERTERS = "convert_tokens_to_ids", private_api.CONVERT_ONE_TOKEN.name
+PAD_METHODS = "pad", private_api.PAD_ONE_ROW.name
+_IDS = [f"{role}_token_id" for role in ("pad", "eos", "mask")]
 _PROPERTIES = ("pad_token_type_id", "all_special_ids", "all_special_tokens")
 
+# The name of the ids, `pad_token_id`, `pad_token_type_id`, `padding_side`, and whether the model
+# takes an attention mask.
+Traits = tuple[str, int | None, int, str, bool]
 
-def traits_of(tokenizer: Tokenizer) -> tuple[int | None, int, str, Sequence[str]]:
-    """`pad_token_id`, `pad_token_type_id`, `padding_side` and `model_input_names`."""
-    pad_id = _stock_id(tokenizer, "pad_token", "pad_token_id")
-    if pad_id is not None:
-        own = tokenizer.__dict__
-        try:
-            return pad_id, own[_PAD_TYPE], own["padding_side"], own["model_input_names"]
-        except KeyError:
-            pass
-    return (
-        _pad_id(tokenizer),
-        getattr(tokenizer, "pad_token_type_id", 0),
-        getattr(tokenizer, "padding_side", "right"),
-        getattr(tokenizer, "model_input_names", ("input_ids", "attention_mask")),
-    )
+
+class PrivateNames(NamedTuple):
+    """Keys in a tokenizer's `__dict__`, for the extension."""
+
+    special_tokens: str = private_api.SPECIAL_TOKENS.name
+    backend: str = private_api.BACKEND_TOKENIZER.name
+    pad_type_id: str = private_api.PAD_TOKEN_TYPE_ID.name
+    # A tokenizer that has one of these keys was patched, and must be asked.
+    patchable: Sequence[str] = (*_CONVERTERS, *PAD_METHODS, *_IDS)
+
+
+def ask_traits(tokenizer: Tokenizer) -> Traits:
+    """For any tokenizer. `STOCK.traits_of` is the quick way for most."""
+    names = getattr(tokenizer, "model_input_names", ("input_ids", "attention_mask"))
+    pad_id = _pad_id(tokenizer)
+    pad_type_id = getattr(tokenizer, "pad_token_type_id", 0)
+    side = getattr(tokenizer, "padding_side", "right")
+    return names[0], pad_id, pad_type_id, side, "attention_mask" in names
+
+
+def pad_id_of(tokenizer: Tokenizer) -> int | None:
+    pad_id = STOCK.id_of(tokenizer, "pad_token")
+    return _pad_id(tokenizer) if pad_id is None else pad_id
 
 
 def eos_id_of(tokenizer: Tokenizer) -> int | None:
-    eos_id = _stock_id(tokenizer, "eos_token", "eos_token_id")
+    eos_id = STOCK.id_of(tokenizer, "eos_token")
     return getattr(tokenizer, "eos_token_id", None) if eos_id is None else eos_id
 
 
 def mask_id_of(tokenizer: Tokenizer) -> int | None:
-    mask_id = _stock_id(tokenizer, "mask_token", "mask_token_id")
+    mask_id = STOCK.id_of(tokenizer, "mask_token")
     return getattr(tokenizer, "mask_token_id", None) if mask_id is None else mask_id
 
 
 def special_tokens_of(tokenizer: Tokenizer) -> tuple[object, ...]:
     """Something that changes whenever `all_special_ids` does, if the vocabulary stays the same."""
-    cls: type = type(tokenizer)
-    if _is_stock(cls, class_version(cls)) and _EXTRA_TOKENS in (own := vars(tokenizer)):
-        return *own[_SPECIAL_TOKENS].values(), *own[_EXTRA_TOKENS]
+    named, extra = private_api.SPECIAL_TOKENS.name, private_api.EXTRA_SPECIAL_TOKENS.name
+    if STOCK.includes(tokenizer) and extra in (own := vars(tokenizer)):
+        return *own[named].values(), *own[extra]
     return tuple(getattr(tokenizer, "all_special_ids", ()))
 
 
-def pad_roles(tokenizer: Tokenizer) -> tuple[bool, bool]:
+class PadRoles(NamedTuple):
     """Whether the pad token also begins texts, and whether it also ends them."""
 
+    is_bos: bool
+    is_eos: bool
+
+
+def pad_roles(tokenizer: Tokenizer) -> PadRoles:
     def is_pad(*roles: str) -> bool:
         return pad_id in [getattr(tokenizer, f"{role}_token_id", None) for role in roles]
 
-    pad_id = traits_of(tokenizer)[0]
-    return is_pad("bos", "cls"), is_pad("eos", "sep")
+    pad_id = pad_id_of(tokenizer)
+    return PadRoles(is_pad("bos", "cls"), is_pad("eos", "sep"))
 
 
 def has_other_role(tokenizer: Tokenizer) -> bool:
     """Whether a row that was never padded may begin or end with the pad token."""
-    pad_id = traits_of(tokenizer)[0]
+    pad_id = pad_id_of(tokenizer)
     return (
         pad_id == eos_id_of(tokenizer)
         or pad_id == getattr(tokenizer, "unk_token_id", None)
         or any(pad_roles(tokenizer))
     )
-
-
-def _stock_id(tokenizer: Tokenizer, name: str, id_name: str) -> int | None:
-    """A special token's id, or `None` where the tokenizer must be asked."""
-    cls: type = type(tokenizer)
-    if _is_stock(cls, class_version(cls)):
-        own = tokenizer.__dict__
-        try:
-            token = own[_SPECIAL_TOKENS][name]
-            is_patched = id_name in own or _CONVERT in own or _CONVERT_ONE in own
-            if token and not is_patched:
-                index: int | None = own[_BACKEND].token_to_id(str(token))
-                return index
-        except KeyError:
-            pass
-    return None
 
 
 def _pad_id(tokenizer: Tokenizer) -> int | None:
@@ -119,19 +118,23 @@ def home_of(method: object) -> str | None:
 
 
 @lru_cache(maxsize=64)
-def _is_stock(cls: type, version: int) -> bool:
-    """`version` makes a class that was patched a new key. A class may have none, which is 0."""
+def _is_stock_class(cls: type, _version: int) -> bool:
+    """`_version` changes when the class is patched, so that the answer is then found again."""
 
     def found(name: str) -> object:
         return getattr(cls, name, None)
 
     return (
-        version != 0
-        and all(home_of(found(name)) in _HOMES for name in ("__getattr__", _CONVERT, _CONVERT_ONE))
+        all(home_of(found(name)) in _HOMES for name in ("__getattr__", *_CONVERTERS))
+        and all(home_of(found(name)) == BASE for name in PAD_METHODS)
         and home_of(cls.__getattribute__) is None
         and all(home_of(getattr(found(name), "fget", None)) == BASE for name in _PROPERTIES)
-        and not any(hasattr(cls, name) for name in _TOKEN_ATTRIBUTES)
+        and not any(hasattr(cls, name) or hasattr(cls, name.removesuffix("_id")) for name in _IDS)
         and not any(
             hasattr(found(name), "__get__") for name in ("padding_side", "model_input_names")
         )
     )
+
+
+# The tokenizers that behave just as transformers' own class does.
+STOCK = _native.StockTokenizers(_is_stock_class, PrivateNames())

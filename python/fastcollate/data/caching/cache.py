@@ -59,7 +59,7 @@ def cached(directory: str | os.PathLike[str], build: Callable[[], Any], key: obj
     # Without the lock first, so that readers don't queue and the directory may be read-only.
     if cache_format.is_whole(path):
         return results.load(path)
-    # A file that the first release wrote for this key. A later one of that name is another key's.
+    # A file without `exact_key` may be named by its enums' values. One with it is another key's.
     former = path.with_stem(name_of(key, enums_by_value=True))
     if cache_format.is_whole(former) and "exact_key" not in cache_format.read(former)[0]:
         return results.load(former)

@@ -1,7 +1,6 @@
 """A cache's file: an Arrow IPC stream, then a trailer that shows it to be whole.
 
-It is the stream format because `datasets` maps no other. Readers of a stream stop at its end
-marker, so they never see the trailer.
+Readers of a stream stop at its end marker, so they never see the trailer.
 """
 
 from __future__ import annotations
@@ -9,17 +8,19 @@ from __future__ import annotations
 import json
 import os
 import struct
-import uuid
 import zlib
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
+from contextlib import closing
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeAlias
 
 import pyarrow as pa
 
 from fastcollate.base.progress import Progress
+from fastcollate.data.arrow_file import remove_abandoned, write_atomically
 
 VERSION = 1
+Part: TypeAlias = pa.Table | pa.RecordBatch
 
 # The stream's size in bytes, its CRC-32, and a mark.
 _TRAILER = struct.Struct("<QI12s")
@@ -32,36 +33,34 @@ def write(
     path: Path,
     header: dict[str, Any],
     schema: pa.Schema,
-    parts: Iterable[pa.Table | pa.RecordBatch],
+    parts: Iterable[Part],
     rows: int | None,
 ) -> None:
     """Stores tables or record batches under `path`, all or nothing. The caller holds the lock.
 
     `rows` is their number in all, if it is known.
     """
-    for abandoned in path.parent.glob(f"{path.stem}.*.partial"):
-        abandoned.unlink(missing_ok=True)
-    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+    remove_abandoned(path)
     header = {"version": VERSION, "exact_key": True, **header}
     metadata = {**(schema.metadata or {}), _HEADER: json.dumps(header)}
-    try:
-        with partial.open("x+b") as file:
-            with (
-                pa.ipc.new_stream(file, schema.with_metadata(metadata)) as writer,
-                Progress("Writing the cache", rows) as progress,
-            ):
-                for part in parts:
-                    writer.write(part)
-                    progress.advance(len(part))
-            size = file.tell()
-            checksum = _checksum(file, size)
-            file.seek(size)
-            file.write(_TRAILER.pack(size, checksum, _MARK))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with closing(_with_progress(parts, rows)) as counted:
+        write_atomically(path, schema.with_metadata(metadata), counted, _add_trailer)
+
+
+def _with_progress(parts: Iterable[Part], rows: int | None) -> Generator[Part, None, None]:
+    with Progress("Writing the cache", rows) as progress:
+        for part in parts:
+            yield part
+            progress.advance(len(part))
+
+
+def _add_trailer(file: BinaryIO) -> None:
+    size = file.seek(0, os.SEEK_END)
+    checksum = _checksum(file, size)
+    file.seek(size)
+    file.write(_TRAILER.pack(size, checksum, _MARK))
+    file.flush()
+    os.fsync(file.fileno())
 
 
 def is_whole(path: Path) -> bool:

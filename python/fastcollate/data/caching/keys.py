@@ -21,7 +21,7 @@ _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 def name_of(key: object, *, enums_by_value: bool = False) -> str:
     """Hexadecimal digits only, so that no text in the key can act as part of a path.
 
-    The first release named files with `enums_by_value`, under which `Color.RED` was `1`.
+    Files without `exact_key` were named with `enums_by_value`, under which `Color.RED` is `1`.
     """
     return hashlib.sha256(_spell(key, "key", 0, enums_by_value).encode()).hexdigest()[:32]
 

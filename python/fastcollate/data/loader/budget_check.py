@@ -79,7 +79,7 @@ def _is_padded_apart(labels: Column, batch: Mapping[str, Column], spec: Collator
 
 
 def _check_packs(ids: Column, spec: CollatorSpec, pack: int, packs: int) -> None:
-    shape, (_, capacity, _, multiple) = tuple(ids.shape), spec.width
+    shape, capacity, multiple = tuple(ids.shape), spec.width.fixed, spec.width.multiple
     if spec.layout != "packed" and len(shape) > 1 and shape[0] > packs:
         raise ValueError(
             f"pack joins rows, but the collator kept them apart, in {spec.ids} of shape {shape}; "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from fastcollate.base.errors import RowError, name_dataset_row
@@ -32,21 +32,21 @@ class Delivery:
             for hook in ("set_epoch", "state_dict")
         )
         with sampler.open_pass(uses_collator=has_own_hooks) as one:
-            steps = sampler.remaining(one.position)
-            made: Iterator[tuple[Step, Any]] = ((at, self._batch(collate, at)) for at in steps)
-            if mover is not None:
-                made = self._moved(made, mover, one.position)
-            for step, batch in made:
-                sampler.advance(one.position, step)
+            position = one.position
+            made = self._made(collate, sampler.remaining(position))
+            for step, batch in made if mover is None else self._moved(made, mover, position):
+                sampler.advance(position, step)
                 yield batch
-                one.take_over()
+                del batch
+                if sampler.position is not position:
+                    one.take_over()
 
     def preview(self, collate: CollateFn) -> Any:
         """The first batch, or `None`. Neither the position nor the collator's state moves."""
         if (first := self.sampler.first_step()) is None:
             return None
         before = self.sampler.collator_state()
-        batch = self._batch(collate, first)
+        _, batch = next(self._made(collate, [first]))
         if before is not None:
             self.sampler.collator.load_state_dict(before)
         return batch
@@ -57,17 +57,21 @@ class Delivery:
             return None
         return len(self.sampler) if self.sampler.is_regular else None
 
-    def _batch(self, collate: CollateFn, step: Step) -> Any:
-        rows, settings = self.sampler.take(step), self.settings
-        try:
-            batch = BatchSeed(settings.seed, step.epoch, step.batch).collate(collate, rows)
-        except RowError as error:
-            name_dataset_row(error, step.rows)
-            raise
-        if settings.max_tokens is not None or settings.pack is not None:
-            max_tokens = None if step.may_exceed_budget else settings.max_tokens
-            check_budget(batch, self.spec, max_tokens, settings.pack, settings.batch_size)
-        return batch
+    def _made(self, collate: CollateFn, steps: Iterable[Step]) -> Iterator[tuple[Step, Any]]:
+        take, settings = self.sampler.take, self.settings
+        has_budget = settings.max_tokens is not None or settings.pack is not None
+        for step in steps:
+            rows = take(step)
+            try:
+                batch = BatchSeed(settings.seed, step.epoch, step.batch).collate(collate, rows)
+            except RowError as error:
+                name_dataset_row(error, step.rows)
+                raise
+            if has_budget:
+                max_tokens = None if step.may_exceed_budget else settings.max_tokens
+                check_budget(batch, self.spec, max_tokens, settings.pack, settings.batch_size)
+            yield step, batch
+            del rows, batch  # The next batch can then reuse their memory.
 
     def _moved(
         self, made: Iterator[tuple[Step, Any]], mover: Mover, position: Position

@@ -15,7 +15,7 @@ from fastcollate.base.progress import Progress
 from fastcollate.base.protocols import Cell, CollateFn
 from fastcollate.collators.inputs.row_fields import fields_of
 from fastcollate.collators.shared.inferred_spec import joining_advice, own_pad_values, spec_of
-from fastcollate.collators.shared.pad_options import PadOptions, Task
+from fastcollate.collators.shared.pad_options import Joining, PadOptions, Task
 from fastcollate.collators.shared.parts import depth
 from fastcollate.collators.shared.spec import Answers, CollatorSpec
 from fastcollate.data.loader.settings import Settings
@@ -132,7 +132,7 @@ class Sizer:
         return [one for one in columns if one.name not in known and depth(row.get(one.name))]
 
     def _padded(self, lengths: Numbers, column: TokenColumn) -> Numbers:
-        _, _, buckets, multiple = self.spec.width
+        buckets, multiple = self.spec.width.buckets, self.spec.width.multiple
         if buckets is not None and not self.spec.shortens:
             most = -(-max(buckets) // multiple) * multiple
             kept = lengths if self.spec.cut is None else np.minimum(lengths, self.spec.cut)
@@ -229,7 +229,7 @@ def count_documents(source: Source, lengths: Numbers, spec: CollatorSpec) -> Num
 
 def _counted(source: Source, numbers: Numbers, lengths: Numbers, spec: CollatorSpec) -> Numbers:
     """Joins the rows as a collator does, so that the two can't disagree."""
-    options = PadOptions(spec.ids, 0, fields=spec.fields, joining=(None, False, False, 0))
+    options = PadOptions(spec.ids, 0, fields=spec.fields, joining=Joining())
     starts = np.flatnonzero(np.diff(np.cumsum(lengths + 1) // _TOKENS_AT_ONCE)) + 1
     counts = []
     with Progress("Counting documents", len(numbers)) as progress:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
 import pyarrow as pa
 from datasets.table import MemoryMappedTable
 
-from fastcollate import _native
+from fastcollate.data.arrow_file import write_atomically
 
 _KEY = b"fastcollate"
 
@@ -31,24 +30,5 @@ def read(path: Path, key: str, packs: int) -> MemoryMappedTable | None:
 def write(
     path: Path, key: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]
 ) -> MemoryMappedTable:
-    """The file appears whole or not at all, even if several processes write it at once."""
-    schema = schema.with_metadata({**schema.metadata, _KEY: key})
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"tmp-{uuid.uuid4().hex}")
-    try:
-        with (
-            pa.OSFile(str(partial), "wb") as file,
-            pa.ipc.new_stream(file, schema) as writer,
-            # In pyarrow 21, `file.fileno()` fails.
-            partial.open("ab") as same_file,
-        ):
-            for batch in batches:
-                size = pa.ipc.get_record_batch_size(batch)
-                _native.reserve_space(same_file.fileno(), file.tell(), size)
-                writer.write_batch(batch)
-                # The next one is then built in the same memory, which is still in the CPU's cache.
-                del batch
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_atomically(path, schema.with_metadata({**schema.metadata, _KEY: key}), batches)
     return MemoryMappedTable.from_file(str(path))

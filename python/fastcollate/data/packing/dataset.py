@@ -83,7 +83,8 @@ def _pack(dataset: object, settings: PackSettings, options: dict[str, Any]) -> o
     if not isinstance(dataset, datasets.DatasetDict | datasets.IterableDatasetDict):
         raise ValueError(
             f"dataset is a {type(dataset).__name__}; give a datasets.Dataset, "
-            "as Dataset.from_list(rows) makes, or use plan_packing"
+            "as Dataset.from_list(rows) makes, or use plan_packing. To pack any data while you "
+            "train, use Loader(data, collator, pack=...)"
         )
     if shared := [name for name in ("cache_file_name", "new_fingerprint") if options.get(name)]:
         raise ValueError(f"the splits can't share a {shared[0]}; pack each split by itself")

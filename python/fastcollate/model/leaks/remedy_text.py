@@ -75,7 +75,7 @@ def sentences(remedy: Remedy | None, model: Module, collator: CollateFn, probe: 
 def fills_lines(collator: CollateFn) -> bool:
     """Whether a collator that joins rows pads the lines, to a capacity or to a multiple."""
     spec = spec_of(collator)
-    _, capacity, _, multiple = spec.width
+    capacity, multiple = spec.width.fixed, spec.width.multiple
     return spec.layout == "packed" and (capacity is not None or multiple > 1)
 
 

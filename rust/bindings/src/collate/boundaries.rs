@@ -15,7 +15,7 @@ use crate::error::Result;
 use crate::framework::Framework;
 use crate::output::Output;
 
-from_attributes! {
+named_tuple! {
     /// `fastcollate.collators.shared.joining.Boundaries`, which says what each field means.
     pub struct Options<'py> {
         position_ids_start: Option<i64>,

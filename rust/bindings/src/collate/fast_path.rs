@@ -16,10 +16,11 @@ use pyo3::prelude::*;
 use pyo3::types::PyString;
 
 use super::arrangement::joined;
+use super::attention;
 use super::job::Job;
 use super::options::Labels;
-use super::own_padding::Written;
 use super::placed::Placed;
+use super::prepadded::Written;
 use crate::error::Result;
 use crate::input::container::Container;
 use crate::input::table::{Column, Table};
@@ -60,6 +61,7 @@ pub fn place<'py>(table: &Table<'py>, job: &Job<'_, 'py>) -> Result<Option<Place
     }
     placed.placement.iter().try_for_each(|placement| job.add_mask(columns, placement))?;
     placed.has_own_mask = table.get(ATTENTION).is_some();
+    placed.has_plain_mask |= !placed.has_own_mask;
     (placed.shares_lines, placed.took_fast_path) = (options.joining.is_some(), true);
     Ok(Some(placed))
 }
@@ -171,6 +173,19 @@ fn write<'a, 'py, T: Element + Into<i64>>(
                 }
                 if column.name == job.labels {
                     label_places = Some(placement.clone());
+                }
+                // Comparing the items of a mask of ones is quicker than checking its copy.
+                if column.name == ATTENTION
+                    && job.reads_packs()
+                    && pad == T::zeroed()
+                    && container.is_constant(cells, &placement, 1)?
+                {
+                    placed.has_plain_mask = true;
+                    outputs.push((
+                        column,
+                        Some(attention::of_padding(&placement, None, T::DTYPE).ok()?),
+                    ));
+                    continue;
                 }
                 let output = copy(cells, &placement, pad)?;
                 let may_mark_documents = column.name == ATTENTION && job.reads_packs();

@@ -4,31 +4,36 @@ use fastcollate_core::columns::{IGNORE, LABELS, Pad, Role, role};
 use fastcollate_core::documents::Cut;
 use fastcollate_core::element::Scalar;
 use fastcollate_core::media;
-use fastcollate_core::own_padding::PadToken;
 use fastcollate_core::placement::Side;
+use fastcollate_core::prepadded::PadToken;
 use fastcollate_core::width::{Padding, Width};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
-use pyo3::types::{PyDict, PyString, PyTuple};
+use pyo3::types::{PyDict, PyString};
 
 use crate::error::Result;
 use crate::input::table::Naming;
 use crate::input::value::scalar;
 
-/// Whether to pad, the fixed width, the buckets and the multiple.
-#[derive(FromPyObject)]
-pub struct WidthOptions(bool, Option<usize>, Option<Vec<usize>>, usize);
+named_tuple! {
+    pub struct WidthOptions {
+        pads: bool,
+        fixed: Option<usize>,
+        buckets: Option<Vec<usize>>,
+        multiple: usize,
+    }
+}
 
 impl From<WidthOptions> for Width {
-    fn from(WidthOptions(pads, fixed, buckets, multiple_of): WidthOptions) -> Self {
+    fn from(WidthOptions { pads, fixed, buckets, multiple }: WidthOptions) -> Self {
         let padding = match (pads, fixed, buckets) {
             (false, ..) => Padding::Off,
             (_, Some(width), _) => Padding::To(width),
             (_, _, Some(buckets)) => Padding::Buckets(buckets),
             _ => Padding::Longest,
         };
-        Self { padding, multiple_of }
+        Self { padding, multiple_of: multiple }
     }
 }
 
@@ -36,8 +41,26 @@ pub fn side(is_left: bool) -> Side {
     if is_left { Side::Left } else { Side::Right }
 }
 
-pub fn cut(option: Option<(usize, bool)>) -> Option<Cut> {
-    option.map(|(limit, is_left)| Cut { limit, side: side(is_left) })
+named_tuple! {
+    #[derive(Clone, Copy)]
+    pub struct Truncation {
+        length: usize,
+        is_left: bool,
+    }
+}
+
+impl From<Truncation> for Cut {
+    fn from(Truncation { length, is_left }: Truncation) -> Self {
+        Self { limit: length, side: side(is_left) }
+    }
+}
+
+named_tuple! {
+    #[derive(Clone, Copy)]
+    pub struct PadRoles {
+        is_bos: bool,
+        is_eos: bool,
+    }
 }
 
 /// What a collator takes the rows' labels to be.
@@ -85,13 +108,25 @@ impl Task {
     }
 }
 
+named_tuple! {
+    #[allow(clippy::struct_excessive_bools)]
+    pub struct GivenTask<'py> {
+        labels: Bound<'py, PyString>,
+        label_pad: Bound<'py, PyAny>,
+        has_objective: bool,
+        only: Option<Vec<PyBackedStr>>,
+        is_long: bool,
+        keeps_strings: bool,
+        reports_dropped: bool,
+    }
+}
+
 impl<'py> FromPyObject<'_, 'py> for Task {
     type Error = PyErr;
 
     fn extract(task: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        let (labels, label_pad, has_objective, only, is_long, keeps_strings, reports_dropped) =
-            task.extract::<(Bound<PyString>, Bound<PyAny>, _, _, _, _, _)>()?;
-        let labels = match labels.to_str()? {
+        let given: GivenTask = task.extract()?;
+        let labels = match given.labels.to_str()? {
             "any" => Labels::Any,
             "per token" => Labels::PerToken,
             "sequence" => Labels::Sequence,
@@ -101,8 +136,24 @@ impl<'py> FromPyObject<'_, 'py> for Task {
             "replaced" => Labels::Replaced,
             other => return Err(PyValueError::new_err(format!("labels can't be {other:?}"))),
         };
-        let label_pad = scalar("label_pad_token_id", &label_pad)?;
-        Ok(Self { labels, label_pad, has_objective, only, is_long, keeps_strings, reports_dropped })
+        Ok(Self {
+            labels,
+            label_pad: scalar("label_pad_token_id", &given.label_pad)?,
+            has_objective: given.has_objective,
+            only: given.only,
+            is_long: given.is_long,
+            keeps_strings: given.keeps_strings,
+            reports_dropped: given.reports_dropped,
+        })
+    }
+}
+
+named_tuple! {
+    pub struct GivenJoining<'py> {
+        capacity: Option<usize>,
+        is_per_row: bool,
+        has_block_mask: bool,
+        pad_id: Option<Bound<'py, PyAny>>,
     }
 }
 
@@ -128,8 +179,7 @@ pub struct PadOptions<'py> {
     pub fields: Option<Vec<Bound<'py, PyAny>>>,
     pub loss_mask: Option<String>,
     pub joining: Option<Joining>,
-    /// Whether the pad token is the BOS and whether the EOS, if the rows' padding is removed.
-    pub unpadding: Option<(bool, bool)>,
+    pub unpadding: Option<PadRoles>,
     pub has_token_labels: bool,
     pub has_features: bool,
     pub prefix: Bound<'py, PyString>,
@@ -203,7 +253,32 @@ impl<'py> PadOptions<'py> {
     /// The pad token, if runs of it are to be removed.
     pub fn removed_token(&self) -> Option<PadToken> {
         let (roles, id) = self.unpadding.zip(self.pad_token_id())?;
-        Some(PadToken { id, is_bos: roles.0, is_eos: roles.1 })
+        Some(PadToken { id, is_bos: roles.is_bos, is_eos: roles.is_eos })
+    }
+}
+
+named_tuple! {
+    /// [`PadOptions`] as Python gives them.
+    #[allow(clippy::struct_excessive_bools)]
+    pub struct GivenOptions<'py> {
+        ids: Bound<'py, PyString>,
+        pad_id: Bound<'py, PyAny>,
+        pad_type_id: Bound<'py, PyAny>,
+        is_left: bool,
+        adds_mask: bool,
+        width: WidthOptions,
+        is_model_width: bool,
+        cut: Option<Truncation>,
+        pad_values: Option<Bound<'py, PyDict>>,
+        fields: Option<Vec<Bound<'py, PyAny>>>,
+        loss_mask: Option<String>,
+        joining: Option<GivenJoining<'py>>,
+        unpadding: Option<PadRoles>,
+        has_token_labels: bool,
+        has_features: bool,
+        prefix: Bound<'py, PyString>,
+        has_media: bool,
+        concatenated: Option<Vec<PyBackedStr>>,
     }
 }
 
@@ -211,32 +286,31 @@ impl<'py> FromPyObject<'_, 'py> for PadOptions<'py> {
     type Error = PyErr;
 
     fn extract(options: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        let options = options.cast::<PyTuple>()?;
-        let field = |at| options.get_borrowed_item(at);
-        let joining: Option<(_, _, _, Option<Bound<PyAny>>)> = field(11)?.extract()?;
-        let joining = joining.map(|(capacity, is_per_row, has_block_mask, pad_id)| {
+        let given: GivenOptions = options.extract()?;
+        let joining = given.joining.map(|joining| {
+            let GivenJoining { capacity, is_per_row, has_block_mask, pad_id } = joining;
             let pad_id = pad_id.map(|id| scalar("pad_token_id", &id)).transpose()?;
             PyResult::Ok(Joining { capacity, is_per_row, has_block_mask, pad_id })
         });
         Ok(Self {
-            ids: field(0)?.extract()?,
-            pad_id: field(1)?.to_owned(),
-            pad_type_id: field(2)?.to_owned(),
-            side: side(field(3)?.extract()?),
-            adds_mask: field(4)?.extract()?,
-            width: field(5)?.extract::<WidthOptions>()?.into(),
-            is_model_width: field(6)?.extract()?,
-            cut: cut(field(7)?.extract()?),
-            pad_values: field(8)?.extract()?,
-            fields: field(9)?.extract()?,
-            loss_mask: field(10)?.extract()?,
+            ids: given.ids,
+            pad_id: given.pad_id,
+            pad_type_id: given.pad_type_id,
+            side: side(given.is_left),
+            adds_mask: given.adds_mask,
+            width: given.width.into(),
+            is_model_width: given.is_model_width,
+            cut: given.cut.map(Cut::from),
+            pad_values: given.pad_values,
+            fields: given.fields,
+            loss_mask: given.loss_mask,
             joining: joining.transpose()?,
-            unpadding: field(12)?.extract()?,
-            has_token_labels: field(13)?.extract()?,
-            has_features: field(14)?.extract()?,
-            prefix: field(15)?.extract()?,
-            has_media: field(16)?.extract()?,
-            concatenated: field(17)?.extract()?,
+            unpadding: given.unpadding,
+            has_token_labels: given.has_token_labels,
+            has_features: given.has_features,
+            prefix: given.prefix,
+            has_media: given.has_media,
+            concatenated: given.concatenated,
         })
     }
 }

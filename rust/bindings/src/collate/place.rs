@@ -14,8 +14,8 @@ use super::arrangement::{Arrangement, MarkColumns, is_numbered};
 use super::job::{Entry, Job};
 use super::labels::Inputs;
 use super::options::{Labels, PadOptions, Task};
-use super::own_padding::Written;
 use super::placed::Placed;
+use super::prepadded::Written;
 use super::rules::{Planned, Rules};
 use super::tokens::Tokens;
 use super::{attention, dropped, fast_path, media};
@@ -142,6 +142,7 @@ impl<'py> Job<'_, 'py> {
         let is_mask_replaced = marks.has_numbered_mask && arrangement.has_packs;
         let mut placed = Placed::of(self.py(), arrangement.placement.clone());
         (placed.has_own_mask, placed.has_packs) = (mask.is_some(), arrangement.has_packs);
+        placed.has_plain_mask = mask.is_none() && square.is_none();
         placed.shares_lines = joins || arrangement.has_packs && marks.has_square_mask;
 
         let mut rules = Rules::new(self, &arrangement, inputs.ids);

@@ -32,6 +32,9 @@ pub struct Placed {
     pub notes: Notes,
     #[pyo3(get)]
     pub has_own_mask: bool,
+    /// Whether the attention mask hides nothing but the padding that `placement` has, so that an
+    /// objective need not read it.
+    pub has_plain_mask: bool,
     #[pyo3(get)]
     pub has_packs: bool,
     #[pyo3(get)]
@@ -60,6 +63,7 @@ impl Placed {
             placement: None,
             notes: Notes::default(),
             has_own_mask: false,
+            has_plain_mask: false,
             has_packs: false,
             shares_lines: false,
             took_fast_path: false,
@@ -72,7 +76,7 @@ impl Placed {
     pub fn with_columns(&self, columns: Py<PyDict>) -> Self {
         let (placement, notes) = (self.placement.clone(), self.notes.clone());
         let (ragged, entries) = (self.ragged.clone(), self.entries.clone());
-        Self { columns, placement, notes, ragged, entries, ..*self }
+        Self { columns, placement, notes, ragged, entries, has_plain_mask: false, ..*self }
     }
 
     #[getter]

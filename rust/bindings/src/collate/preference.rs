@@ -12,9 +12,9 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use super::attention::paint;
-use super::options::{self, Task};
-use super::own_padding::Written;
+use super::options::{Task, Truncation};
 use super::placed::Placed;
+use super::prepadded::Written;
 use super::tokens::{optional, sequences};
 use crate::error::Result;
 use crate::framework::Framework;
@@ -23,6 +23,7 @@ use crate::input::copy::{Fault, Leniency};
 use crate::input::table::{Column, Naming, Table};
 use crate::input::value::scalar;
 use crate::output::{Dense, Output};
+use fastcollate_core::documents::Cut;
 
 /// A line is one document of two pieces: a row's prompt, which may be empty, and one of its answers.
 struct Pairs<'py> {
@@ -76,8 +77,8 @@ impl<'py> Pairs<'py> {
     }
 }
 
-/// The pad id, the multiple to round the width up to, and the length to cut to and from which side.
-type Padded<'a, 'py> = (Option<&'a Bound<'py, PyAny>>, usize, Option<(usize, bool)>);
+/// The pad id, the multiple to round the width up to, and the truncation.
+type Padded<'a, 'py> = (Option<&'a Bound<'py, PyAny>>, usize, Option<Truncation>);
 
 /// With prompts the batch is DPO's, and without them a reward model's.
 #[pyfunction]
@@ -87,7 +88,7 @@ pub fn place_pairs<'py>(
     pad_id: Option<&Bound<'py, PyAny>>,
     multiple_of: usize,
     has_prompts: bool,
-    cut: Option<(usize, bool)>,
+    cut: Option<Truncation>,
 ) -> Result<Placed> {
     let table = Table::read(rows, Naming { fields: None, bare: None })?;
     let mut placed = Placed::new(PyDict::new(rows.py()).unbind());
@@ -109,7 +110,7 @@ pub fn place_unpaired<'py>(
     framework: Framework,
     pad_id: Option<&Bound<'py, PyAny>>,
     multiple_of: usize,
-    cut: Option<(usize, bool)>,
+    cut: Option<Truncation>,
 ) -> Result<Placed> {
     let table = Table::read(rows, Naming { fields: None, bare: None })?;
     let mut placed = Placed::new(PyDict::new(rows.py()).unbind());
@@ -150,7 +151,7 @@ fn add_lines<'py>(
         continues: is_answer(nth),
         ..Piece::new(nth / 2 % rows, 0..pairs.length(nth))
     }));
-    if let Some(cut) = options::cut(cut) {
+    if let Some(cut) = cut.map(Cut::from) {
         cut.apply(&mut pieces);
         let is_lost =
             |line: usize| pieces[2 * line + 1].take.is_empty() && pairs.length(2 * line + 1) > 0;

@@ -7,8 +7,8 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use super::options::Task;
-use super::own_padding::Written;
 use super::placed::Placed;
+use super::prepadded::Written;
 use super::rules::Planned;
 use crate::error::Result;
 use crate::framework::Framework;

@@ -116,14 +116,10 @@ impl<'py> Container<'py> {
         pad: T,
         out: &mut [T],
     ) -> Option<()> {
-        let check = |is_copied: bool| is_copied.then_some(()).ok_or(());
         if let Self::Lists = self {
-            let copy = |row: usize, _: &_, slots: &mut [T]| {
-                cells.get(row + 1).into_iter().for_each(pylist::prefetch);
-                check(pylist::read_run(&cells[row], slots.len(), 0, slots) == slots.len())
-            };
-            return placement.write(out, 1, pad, copy).ok();
+            return pylist::place(cells, placement, pad, out);
         }
+        let check = |is_copied: bool| is_copied.then_some(()).ok_or(());
         // In a loop of its own, the CPU waits for many arrays' headers at once.
         let mut sources = try_vec(cells.len()).ok()?;
         for cell in cells {

@@ -1,7 +1,8 @@
 //! Reads the numbers of a list or tuple in place, without taking a reference to each.
 
 use fastcollate_core::element::{Element, Kind, Scalar};
-use fastcollate_core::simd::vectorized;
+use fastcollate_core::placement::Placement;
+use fastcollate_core::simd::{fill_inline, vectorized};
 use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
 use pyo3::sync::critical_section::with_critical_section;
@@ -180,6 +181,44 @@ pub fn read_run<T: Element>(
             },
         )
     }
+}
+
+/// Writes each row's list where `placement` has its one piece. `None` unless every list has that
+/// length, and only plain numbers that fit.
+///
+/// The vectors are chosen once for the whole column, which matters when the rows are short.
+pub fn place<T: Element>(
+    rows: &[Bound<'_, PyAny>],
+    placement: &Placement,
+    pad: T,
+    out: &mut [T],
+) -> Option<()> {
+    pylong::is_readable().then_some(())?;
+    vectorized(
+        #[inline(always)]
+        || {
+            let mut written = 0;
+            for (at, (row, piece)) in rows.iter().zip(placement.pieces()).enumerate() {
+                rows.get(at + 1).into_iter().for_each(prefetch);
+                fill_inline(&mut out[written..piece.at], pad);
+                let slots = &mut out[piece.place()];
+                // SAFETY: reading plain numbers runs no Python code, and their layout is known.
+                let is_copied = unsafe {
+                    with_items(
+                        row,
+                        #[inline(always)]
+                        |items| {
+                            items.len() == slots.len() && read_blocks(items, slots) == items.len()
+                        },
+                    )
+                };
+                is_copied.then_some(())?;
+                written = piece.place().end;
+            }
+            fill_inline(&mut out[written..], pad);
+            Some(())
+        },
+    )
 }
 
 /// Whether every item equals `value`; `None` unless the items are `length` plain integers.

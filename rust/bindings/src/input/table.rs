@@ -59,7 +59,8 @@ impl<'py> Table<'py> {
         let in_place = if let Some(known) = IN_PLACE.get(py) {
             known.bind(py).clone()
         } else {
-            let found = py.import("fastcollate.collators.inputs.arrow_tables")?.getattr("in_place")?;
+            let found =
+                py.import("fastcollate.collators.inputs.arrow_tables")?.getattr("in_place")?;
             // Losing a race to set it stores the same function.
             let _ = IN_PLACE.set(py, found.clone().unbind());
             found

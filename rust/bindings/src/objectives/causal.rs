@@ -4,7 +4,7 @@ use fastcollate_core::Error;
 use fastcollate_core::boundaries::hide_first_tokens;
 use fastcollate_core::element::Scalar;
 use fastcollate_core::mask::causal::{hide, labels_by_id, labels_by_position};
-use fastcollate_core::own_padding::learnt;
+use fastcollate_core::prepadded::learnt;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 

@@ -15,7 +15,7 @@ use crate::collate::placed::Placed;
 use crate::error::{Failure, Result};
 use crate::output::Output;
 
-from_attributes! {
+named_tuple! {
     /// `fastcollate.collators.spans.Spans`.
     pub struct Spans<'py> {
         density: f64,

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use fastcollate_core::own_padding::PadToken;
 use fastcollate_core::placement::Placement;
+use fastcollate_core::prepadded::PadToken;
 use pyo3::prelude::*;
 
 use super::{Id, View, with_view};

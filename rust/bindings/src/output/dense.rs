@@ -96,9 +96,8 @@ impl<'py> Dense<'py> {
             None => T::zeroed(),
         };
         let leniency = Leniency { coerces: self.typing.coerces(), none: self.cells.none };
-        let pieces = self.placement.pieces();
-        self.placement.write(out, self.item_size, pad, |nth, piece, slots| {
-            if let Some(next) = pieces.get(nth + 1) {
+        self.placement.write_runs(out, self.item_size, pad, |piece, next, slots| {
+            if let Some(next) = next {
                 self.cells.prefetch(next.row);
             }
             let copied = self.cells.copy(piece.row, piece.take.clone(), slots, leniency);

@@ -1,9 +1,9 @@
 //! Makes the columns of a batch.
 
-mod array;
 pub mod buffer;
 mod dense;
+mod to_numpy;
 
-pub use array::Output;
 pub use buffer::Buffer;
 pub use dense::{Dense, misfit};
+pub use to_numpy::Output;

@@ -10,7 +10,7 @@ use arrow_data::transform::MutableArrayData;
 use arrow_schema::{ArrowError, DataType};
 use fastcollate_core::error::try_collect;
 
-use super::buffer::filled;
+use super::arrow_buffers::filled;
 use super::chunk::Values;
 use crate::input::prefetch;
 

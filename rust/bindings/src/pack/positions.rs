@@ -7,7 +7,7 @@ use arrow_schema::{DataType, Field};
 use numpy::PyReadonlyArray1;
 use pyo3::prelude::*;
 
-use super::buffer::filled;
+use super::arrow_buffers::filled;
 use super::export::ArrowArray;
 use crate::error::Result;
 

@@ -1,7 +1,7 @@
 //! Plans how a model computes a padded batch without its padding and its rows' shared prefixes.
 
 mod group;
-mod tokens;
+mod unique_tokens;
 
 pub use group::{Price, Size, group};
-pub use tokens::{Batch, TokenPlan, plan_tokens};
+pub use unique_tokens::{Batch, TokenPlan, plan_tokens};

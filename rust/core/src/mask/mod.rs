@@ -3,10 +3,10 @@
 pub mod causal;
 pub mod infilling;
 pub mod markers;
+pub mod masked_lm;
 pub mod permutation;
 pub mod replies;
 pub mod spans;
-pub mod tokens;
 pub mod turns;
 pub mod words;
 

@@ -1,8 +1,8 @@
 //! Looks in the written columns for padding that the rows brought with them.
 
 use fastcollate_core::element::{DType, Element};
-use fastcollate_core::own_padding::{attended, learnt};
 use fastcollate_core::placement::{Piece, Placement};
+use fastcollate_core::prepadded::{attended, learnt};
 
 use super::options::{Labels, Task};
 use super::placed::Notes;

@@ -1,7 +1,7 @@
 //! Masked language modelling.
 
 use fastcollate_core::Error;
-use fastcollate_core::mask::tokens::{Corruption, Selection, mask};
+use fastcollate_core::mask::masked_lm::{Corruption, Selection, mask};
 use fastcollate_core::mask::words::{WordBreaks, Words};
 use fastcollate_core::rng::Chance;
 use numpy::PyUntypedArrayMethods;
@@ -12,7 +12,7 @@ use super::{DrawOptions, Id, Values, View, VocabularyArrays, with_view};
 use crate::collate::placed::Placed;
 use crate::error::Result;
 
-from_attributes! {
+named_tuple! {
     /// `fastcollate.collators.shared.masking.Masking`.
     pub struct Masking<'py> {
         mask_id: i64,
