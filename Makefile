@@ -4,6 +4,10 @@ PYTHON ?= python3
 PYTHONS ?= 3.10 3.11 3.12 3.13 3.14 3.15 3.14t
 TOOLS := .venv/tools/bin
 INTEGRATIONS := collators/test_arrow_source.py data frameworks trainer test_ray.py
+# What has to do with TensorFlow, JAX or transformers 4, or with doing without torch.
+WITHOUT_TORCH := collators frameworks inspection data/loader data/caching/test_fingerprints.py \
+	data/caching/test_advice.py test_documentation.py test_installation.py test_trl.py
+PYTEST := -m pytest -q -n 2 --dist worksteal
 CONDA := micromamba create --yes --override-channels --channel conda-forge
 
 .PHONY: demo test test-fast test-pythons test-oldest test-install fuzz lint lint-workflows format
@@ -16,9 +20,9 @@ demo: build-demo
 
 test: build-torch build-tf .venv/transformers-4/.installed
 	cargo test --package fastcollate-core
-	.venv/torch/bin/python -m pytest -q -n 2
-	.venv/tf/bin/python -m pytest -q -n 2
-	PYTHONPATH=$(CURDIR)/.venv/transformers-4 .venv/torch/bin/python -m pytest -q -n 2 \
+	.venv/torch/bin/python $(PYTEST)
+	.venv/tf/bin/python $(PYTEST) $(addprefix tests/,$(WITHOUT_TORCH))
+	PYTHONPATH=$(CURDIR)/.venv/transformers-4 .venv/torch/bin/python $(PYTEST) \
 		-p no:huggingface_hub tests/trainer --ignore tests/trainer/test_trl.py --ignore tests/trainer/test_online.py
 
 # Runs the Python source in place, so only a change to the Rust source builds anything.

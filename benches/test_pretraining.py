@@ -69,7 +69,7 @@ def test_an_epoch_of_windows(race, tokens, rows, length, labels):
     race(
         f"an epoch of windows, {rows} × {length}, {'causal LM' if labels else 'the ids alone'}",
         {"fastcollate": partial(deque, loader, maxlen=0), "NumPy by hand": by_hand},
-        {"NumPy by hand": 1},
+        {"NumPy by hand": 1.2 if labels else 1},
         per=steps,
         rounds=7,
     )

@@ -36,7 +36,11 @@ def test_the_batch(race):
     contenders = {"fastcollate": partial(collator, rows)}
     contenders["np.concatenate of the pixels"] = partial(np.concatenate, pixels)
     contenders["the same into kept memory"] = partial(np.concatenate, pixels, out=kept)
-    race(f"Qwen2.5-VL, 16 rows, packed, {kept.nbytes / 1e6:.0f} MB of pixels", contenders)
+    race(
+        f"Qwen2.5-VL, 16 rows, packed, {kept.nbytes / 1e6:.0f} MB of pixels",
+        contenders,
+        {"np.concatenate of the pixels": 0.9},
+    )
 
 
 def test_positions(race):

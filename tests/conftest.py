@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -39,6 +40,12 @@ def pytest_collection_modifyitems(config, items):
             if not item.get_closest_marker("slow"):
                 cases.setdefault(item.nodeid.partition("[")[0], []).append(item)
         items[:] = [all_cases[len(all_cases) // 2] for all_cases in cases.values()]
+
+
+def pytest_collection_finish():
+    # The imported libraries have millions of objects, which every full collection would walk.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_configure(config):

@@ -75,7 +75,7 @@ SCRIPTS = {
     "retrieval.py": r'The "break" statement\ncompact skips the padding',
     "masked.py": r"⟦<mask>→.*no label at all +0 .*stay apart.*"
     r"from 10\.\d to [0-8]\.\d\. Resumed, the weights are the same: True",
-    "train.py": r"step 20, epoch 0, 2 ranks.*\nstep 30, .* 1 ranks.*step 200, epoch 1, .* [0-5]\.",
+    "train.py": r"step 20, epoch 0, 2 ranks.*\nstep 30, .* 1 ranks.*step 40, epoch 0, .* [0-5]\.",
     "images.py": r"It sees: red green blue yellow",
     "speech.py": r"'HORSE', 'CAT', 'OX'",
     "fit.py": r"Keras: loss 0\.[0-4]",

@@ -130,8 +130,8 @@ USES = {
 def interleaved(stream):
     import datasets
 
-    halves = [stream.take(30), stream.skip(30)]
-    return joined(datasets.interleave_datasets(halves, stopping_strategy="first_exhausted"))
+    halves, until = [stream.take(30), stream.skip(30)], "all_exhausted_without_replacement"
+    return joined(datasets.interleave_datasets(halves, stopping_strategy=until))
 
 
 # What each refusal must advise, and a use of the data that follows that advice.

@@ -7,6 +7,7 @@ from fastcollate._native import __version__ as __version__
 from fastcollate.arrow import zero_copy
 from fastcollate.base.errors import BatchWarning, RowError
 from fastcollate.base.protocols import DataCollator
+from fastcollate.collators.completion_only import DataCollatorForCompletionOnlyLM
 from fastcollate.collators.default import (
     DefaultDataCollator,
     default_data_collator,
@@ -20,7 +21,6 @@ from fastcollate.collators.multiple_choice import DataCollatorForMultipleChoice
 from fastcollate.collators.pad_functions import pad, pad_batch
 from fastcollate.collators.padding import DataCollatorWithPadding
 from fastcollate.collators.permutation import DataCollatorForPermutationLanguageModeling
-from fastcollate.collators.replies import DataCollatorForCompletionOnlyLM
 from fastcollate.collators.seq2seq import DataCollatorForSeq2Seq
 from fastcollate.collators.shared.collator import DataCollatorMixin
 from fastcollate.collators.shared.packed import Packed
@@ -37,8 +37,8 @@ from fastcollate.data.mixture import mix
 from fastcollate.data.packing import PackingPlan, pack_dataset, plan_packing
 from fastcollate.data.token_files.token_rows import TokenRows
 from fastcollate.frameworks.batch import Batch
-from fastcollate.inspection.describing import describe
-from fastcollate.inspection.showing import show
+from fastcollate.inspection.describe import describe
+from fastcollate.inspection.show import show
 from fastcollate.model.compaction import compact, compacting
 from fastcollate.model.leaks.check import PackingReport, check_packing
 from fastcollate.trainer import attach, profile

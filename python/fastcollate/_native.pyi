@@ -50,7 +50,7 @@ class Placed:
     # The row that each document comes from. An empty row counts as one document.
     document_rows: list[int]
     has_padding: bool
-    has_own_mask: bool
+    rows_have_mask: bool
     has_packs: bool
     # Whether a line may hold several documents.
     shares_lines: bool

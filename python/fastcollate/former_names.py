@@ -88,7 +88,8 @@ def _restore(loader: Loader, old: Any) -> None:
 # Any public name can be had from each of these modules.
 _MODULES = """
     arrow.dataset arrow.rows arrow.source batch caching.cache caching.fingerprints caching.rows
-    collation.base collation.needs collation.packed collation.seeds collators.base compaction errors
+    collation.base collation.needs collation.packed collation.seeds collators.base
+    collators.replies compaction errors
     gathering leaks.check leaks.report loader.delivery loader.device loader.grouping loader.loader
     loader.mixture loader.planner loader.position loader.progress loader.sampler loader.settings
     loader.sources loader.stream_sampler loader.widths loader.windows masking.seeds packing.dataset

@@ -32,7 +32,7 @@ __all__ = [
     "DataCollatorForUnpairedPreference",
 ]
 
-_SFT = Task("sequence", only=("labels",), is_long=True, reports_dropped=True)
+_SFT = Task("sequence", only=("labels",), widens_ids=True, reports_dropped=True)
 # trl rounds the count of flash attention's offsets up, so that a compiled model sees few shapes.
 _BETWEEN_DOCUMENTS = Boundaries(0, "counted", seq_idx=True, offsets_multiple=16)
 _PADDING = Boundaries(None, mask="padding")

@@ -149,6 +149,8 @@ def test_a_padding_collator_gives_the_same_either_way(framework, kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["masked", "causal", "words", "spans", "flattening", "trl"])
 def test_an_objective_gives_the_same_either_way(framework, kind):
+    vocabularies = {"left": {}, "right": {}}
+
     @st.composite
     def cases(draw):
         side, layout = draw(SIDES), draw(LAYOUTS)
@@ -162,7 +164,13 @@ def test_an_objective_gives_the_same_either_way(framework, kind):
             "trl": lambda: fc.trl.DataCollatorForLanguageModeling(5, side == "left"),
         }[kind]
         names = draw(st.sampled_from([PER_TOKEN, ["special_tokens_mask"], ["labels"]]))
-        return draw(batches(names, [None])), lambda: lambda rows: make()(rows, framework)
+
+        def collate(rows):
+            # Each new collator would otherwise read the whole vocabulary again.
+            vars(collator := make())["_cache"] = vocabularies[side]
+            return collator(rows, framework)
+
+        return draw(batches(names, [None])), lambda: collate
 
     if kind in ("words", "spans"):
         pytest.importorskip("transformers")

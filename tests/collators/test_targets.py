@@ -134,3 +134,10 @@ def test_a_reply_that_runs_into_a_tools_turn_gets_a_warning_whose_advice_works(h
         assert "secret" in trained(turns, user)
     assert "secret" not in trained(turns, user, tool)
     assert "look" in trained(turns[:2] * 2, user)
+
+
+@pytest.mark.parametrize("words", ["secret", "тайна"])
+def test_labelled_words_after_an_eos_get_a_warning_in_any_script(gpt2, words):
+    collator = fc.DataCollatorForCompletionOnlyLM("A:", tokenizer=gpt2)
+    with pytest.warns(fc.BatchWarning, match="another role's turn"):
+        collator([gpt2(f"Q: why\nA: so<|endoftext|>{words}")], "np")

@@ -214,6 +214,11 @@ def test_the_shares_are_those_of_the_batches(gpt2):
     assert (found.tokens["pack"], found.tokens["compact"]) == (60, 52)
 
 
+def test_tokens_that_a_mask_hides_are_no_part_of_a_shared_prefix(bert):
+    rows = [{"input_ids": [7, 8, 0, last], "attention_mask": [1, 1, 0, 1]} for last in (5, 6)]
+    assert describe(rows, DataCollatorWithPadding(bert), batch_size=2).shared == 2 / 6
+
+
 def test_an_encoder_shares_no_prefix(bert):
     found = describe([{"input_ids": [7, 8, 9], "label": 0}] * 2, DataCollatorWithPadding(bert))
     assert (found.shared, found.labelled, found.tokens["compact"]) == (0.5, None, 6)

@@ -41,6 +41,8 @@ def behaviour(value):
 
 @pytest.mark.parametrize(("name", "path"), STORED)
 def test_a_released_object_behaves_as_a_new_one(name, path):
+    if name == "packed_stream":  # With torch installed, `datasets` puts a tensor into its pickle.
+        pytest.importorskip("torch")
     loaded, new = pickle.loads(path.read_bytes()), objects.OBJECTS[name]()
     again = pickle.loads(pickle.dumps(loaded))
     assert type(loaded) is type(again) is type(new)

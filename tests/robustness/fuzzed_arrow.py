@@ -8,7 +8,7 @@ import pyarrow as pa
 from fastcollate import _native
 from fastcollate.data.packing.pack_settings import PackSettings
 from fastcollate.data.packing.packs import Packs
-from fastcollate.data.packing.unpacked_rows import Rows
+from fastcollate.data.packing.unpacked_rows import UnpackedRows
 from robustness import naive
 from robustness.collators import make
 from robustness.containers import dtype_for, laid_out, leaves
@@ -112,7 +112,7 @@ def packing(choices):
         row |= {"number": number, "text": choices.pick("a", "", None, "é" * 20)}
     rows[0]["text"] = "first"
     capacity, strategy = 1 + choices.up_to(70), choices.pick("bfd", "bfd_split", "wrapped")
-    source = Rows(_table(choices, rows))
+    source = UnpackedRows(_table(choices, rows))
     batches = Packs(source, PackSettings(capacity, strategy, False)).batches()
     packs = [pack for batch in batches for pack in batch.to_pylist()]
     names = [name for name in rows[0] if name not in ("number", "text")]

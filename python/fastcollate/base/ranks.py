@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 
-def joined() -> Any:
+def distributed_if_initialized() -> Any:
     """`torch.distributed` if this process has joined a group, and else `None`."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():

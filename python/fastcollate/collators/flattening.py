@@ -167,7 +167,7 @@ def _task(kept: tuple[str, ...], loss_mask: str | None, keeps_strings: bool) -> 
     return Task(
         labels="flattened",
         only=("labels", *kept, *([] if loss_mask is None else [loss_mask])),
-        is_long=True,
+        widens_ids=True,
         keeps_strings=bool(keeps_strings),
         reports_dropped=True,
     )

@@ -20,7 +20,9 @@ from fastcollate.collators.shared.spec import CollatorSpec
 from fastcollate.collators.shared.tokenizer_fields import eos_id_of
 from fastcollate.collators.shared.vocabulary import id_of
 
-_TASK = Task("per token", has_objective=True, only=("labels",), is_long=True, reports_dropped=True)
+_TASK = Task(
+    "per token", has_objective=True, only=("labels",), widens_ids=True, reports_dropped=True
+)
 _CODE_LLAMA, _CODE_LLAMA_END = ("▁<PRE>", "▁<SUF>", "▁<MID>"), "▁<EOT>"
 # For the prefix, the suffix and the middle.
 _SPELLINGS = (
@@ -174,7 +176,7 @@ class DataCollatorForFillInTheMiddle(RandomCollator):
         ids = (id_of(self.tokenizer, token) for token in tokens)
         return [index for index in ids if index is not None]
 
-    def _packed(self) -> Packed | None:
+    def _packed_layout(self) -> Packed | None:
         return checked(self.layout)
 
     def _collator_spec(self) -> CollatorSpec:
@@ -198,7 +200,7 @@ class DataCollatorForFillInTheMiddle(RandomCollator):
                 self._warn_of_endless_middle(row_with_endless_middle, infilling)
             made.append(placed)
 
-        self._with_draws(framework, reorder)
+        self._with_rng(framework, reorder)
         causal_labels.label_joined(made[0], None if self.layout is None else -100)
         if self.layout is not None:
             joining.add_boundaries(made[0], self.layout, framework)

@@ -22,10 +22,10 @@ from fastcollate.collators.shared.padder import place
 from fastcollate.collators.shared.spec import CollatorSpec
 
 # transformers 4.57 masks in int64 for TensorFlow, and leaves the other columns in int32.
-_MASKING = Task("replaced", has_objective=True, is_long=True)
+_MASKING = Task("replaced", has_objective=True, widens_ids=True)
 # By `keep_labels`, and by whether the layout is packed.
 _CAUSAL = {
-    (keeps, is_packed): task._replace(has_objective=True, is_long=is_packed)
+    (keeps, is_packed): task._replace(has_objective=True, widens_ids=is_packed)
     for keeps, task in {
         None: Task("compared"),
         True: Task("per token"),
@@ -92,7 +92,7 @@ class DataCollatorForLanguageModeling(RandomCollator):
             raise ValueError("keep_labels and loss_mask are for causal training; pass mlm=False")
         return masking_of(self, words)
 
-    def _packed(self) -> Packed | None:
+    def _packed_layout(self) -> Packed | None:
         return None if self.layout is None else checked(self.layout)
 
     def _collator_spec(self) -> CollatorSpec:
@@ -143,9 +143,7 @@ class DataCollatorForLanguageModeling(RandomCollator):
     def _mask_placed(self, placed: _native.Placed, framework: Framework) -> None:
         masking = self._masking(self._words(placed.columns))
         known = self._vocabulary(masking.words == "markers")
-        self._with_draws(
-            framework, lambda draws: _native.mask_tokens(placed, masking, known, draws)
-        )
+        self._with_rng(framework, lambda draws: _native.mask_tokens(placed, masking, known, draws))
         if masking.words == "word_ids":
             del placed.columns["word_ids"]
 

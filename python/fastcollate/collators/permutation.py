@@ -10,14 +10,14 @@ from fastcollate.base.arguments import count, probability
 from fastcollate.base.errors import RowError
 from fastcollate.base.protocols import Column, Columns, Framework, Rows, Tokenizer
 from fastcollate.collators.shared.masking import mask_id
-from fastcollate.collators.shared.objective import RandomCollator, long_of
+from fastcollate.collators.shared.objective import RandomCollator, widest_int_dtype
 from fastcollate.collators.shared.packed import refuse
 from fastcollate.collators.shared.pad_options import Task
 from fastcollate.collators.shared.padder import place
 from fastcollate.collators.shared.spec import CollatorSpec
 
 _COLUMNS = ("input_ids", "perm_mask", "target_mapping", "labels")
-_TASK = Task(has_objective=True, only=(), is_long=True)
+_TASK = Task(has_objective=True, only=(), widens_ids=True)
 
 
 @dataclass
@@ -43,9 +43,10 @@ class DataCollatorForPermutationLanguageModeling(RandomCollator):
     layout: None = None
 
     def __post_init__(self) -> None:
-        self._packed()
+        self._packed_layout()
 
-    def _packed(self) -> None:
+    def _packed_layout(self) -> None:
+        """XLNet can't be packed, so this raises for any layout."""
         refuse(self.layout, "XLNet takes no boundaries between documents")
 
     def _collator_spec(self) -> CollatorSpec:
@@ -53,8 +54,10 @@ class DataCollatorForPermutationLanguageModeling(RandomCollator):
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
         placed = place(self.tokenizer, rows, self._pad_options(), framework, self, _TASK)
+        # transformers' collator has no mask either, and no option would add one. So only padding
+        # that the user can remove gets a warning.
         if (notes := placed.notes) is not None and notes.came_padded:
-            self._warn_of_no_mask(placed, "Pass remove_padding=True to leave less of it")
+            self._warn_of_no_mask(placed, "Pass remove_padding=True to strip the rows' own padding")
         if hook := self._overridden_hook(framework, DataCollatorForPermutationLanguageModeling):
             ids = frameworks.wrapper(framework)(placed.columns["input_ids"])
             return dict(zip(_COLUMNS, hook(ids), strict=True))
@@ -65,18 +68,20 @@ class DataCollatorForPermutationLanguageModeling(RandomCollator):
         ids = columns["input_ids"]
         if ids.shape[-1] % 2:
             raise RowError(
-                f"the width is {ids.shape[-1]}, but each half of a row must get the same order, "
-                "so it has to be even; pass pad_to_multiple_of=2",
+                f"the width is {ids.shape[-1]}, but XLNet applies one permutation to both halves "
+                "of a row, so it has to be even; pass pad_to_multiple_of=2",
                 column="input_ids",
             )
         if probability("plm_probability", self.plm_probability) == 0:
             raise ValueError("plm_probability must be above 0")
-        if ids.dtype != long_of(framework):
-            columns["input_ids"] = _native.cast("input_ids", ids, framework, long_of(framework))
+        if ids.dtype != widest_int_dtype(framework):
+            columns["input_ids"] = _native.cast(
+                "input_ids", ids, framework, widest_int_dtype(framework)
+            )
         span = count("max_span_length", self.max_span_length)
         options = (mask_id(self.tokenizer), float(self.plm_probability), span)
-        known = self._vocabulary(with_words=False)
-        self._with_draws(framework, lambda draws: _native.permute(placed, options, known, draws))
+        vocabulary = self._vocabulary(with_words=False)
+        self._with_rng(framework, lambda draws: _native.permute(placed, options, vocabulary, draws))
         return {name: columns[name] for name in _COLUMNS}
 
     def torch_mask_tokens(self, inputs: Column) -> tuple[Column, ...]:

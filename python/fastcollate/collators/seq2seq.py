@@ -52,7 +52,7 @@ class DataCollatorForSeq2Seq(PaddingCollator):
             for name, column in self.numpy_call(features).items()
         )
 
-    def _packed(self) -> Packed | None:
+    def _packed_layout(self) -> Packed | None:
         if self.layout is None:
             return None
         is_encoder_decoder = getattr(

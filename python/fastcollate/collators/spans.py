@@ -65,9 +65,9 @@ class DataCollatorForSpanCorruption(RandomCollator):
     def __post_init__(self) -> None:
         self._noise()
         self._sentinels()
-        self._packed()
+        self._packed_layout()
 
-    def _packed(self) -> None:
+    def _packed_layout(self) -> None:
         refuse(self.layout, "one attention_mask serves T5's encoder and its cross-attention")
 
     def raw_length(self, input_length: int, *, eos: bool = True) -> int:
@@ -122,7 +122,7 @@ class DataCollatorForSpanCorruption(RandomCollator):
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
         tokenizer, (density, mean_span) = self.tokenizer, self._noise()
-        self._packed()
+        self._packed_layout()
         width, eos_id = width_of(self.pad_to_multiple_of, self.pad_to_buckets), eos_id_of(tokenizer)
         if self.append_eos and eos_id is None:
             raise ValueError("append_eos=True needs a tokenizer with an eos_token")
@@ -145,9 +145,7 @@ class DataCollatorForSpanCorruption(RandomCollator):
         spans = Spans(
             density, mean_span, sentinels, eos_id, appends, options.pad_id, options.is_left
         )
-        self._with_draws(
-            framework, lambda draws: _native.corrupt_spans(placed, spans, width, draws)
-        )
+        self._with_rng(framework, lambda draws: _native.corrupt_spans(placed, spans, width, draws))
         return {name: placed.columns[name] for name in ("input_ids", "attention_mask", "labels")}
 
 

@@ -38,7 +38,7 @@ class DataCollatorForTokenClassification(PaddingCollator):
     concatenate: Sequence[str] = ()
     layout: Packed | None = None
 
-    def _packed(self) -> Packed | None:
+    def _packed_layout(self) -> Packed | None:
         return None if self.layout is None else checked(self.layout)
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:

@@ -17,7 +17,7 @@ from fastcollate.collators.shared.spec import CollatorSpec
 from fastcollate.collators.shared.vision_checks import check_media, check_packable
 from fastcollate.collators.shared.vision_family import Vision
 
-_TASK = Task("per token", has_objective=True, is_long=True)
+_TASK = Task("per token", has_objective=True, widens_ids=True)
 
 
 @dataclass
@@ -63,7 +63,7 @@ class DataCollatorForVisionLanguage(ObjectiveCollator):
         tokenizer: Tokenizer = getattr(self.processor, "tokenizer", self.processor)
         return tokenizer
 
-    def _packed(self) -> Packed | None:
+    def _packed_layout(self) -> Packed | None:
         return checked(self.layout)
 
     def _collator_spec(self) -> CollatorSpec:

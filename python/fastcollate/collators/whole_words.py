@@ -17,7 +17,7 @@ from fastcollate.collators.shared.pad_options import Task
 from fastcollate.collators.shared.padder import place
 from fastcollate.collators.shared.spec import CollatorSpec
 
-_BY_MARKERS = Task(has_objective=True, only=("chinese_ref",), is_long=True)
+_BY_MARKERS = Task(has_objective=True, only=("chinese_ref",), widens_ids=True)
 _BY_COLUMN = _BY_MARKERS._replace(only=("chinese_ref", *WORD_COLUMNS))
 
 
@@ -55,7 +55,7 @@ class DataCollatorForWholeWordMask(RandomCollator):
         self.mlm = self.whole_word_mask = True
         masking_of(self, "markers")
 
-    def _packed(self) -> Packed | None:
+    def _packed_layout(self) -> Packed | None:
         return None if self.layout is None else checked(self.layout)
 
     def _task(self) -> Task:
@@ -81,9 +81,7 @@ class DataCollatorForWholeWordMask(RandomCollator):
             # An override gets the ids as they were, and is told which of them we chose.
             masking = masking._replace(masked=0, random=0)
         known = self._vocabulary(with_words=words == "markers")
-        self._with_draws(
-            framework, lambda draws: _native.mask_tokens(placed, masking, known, draws)
-        )
+        self._with_rng(framework, lambda draws: _native.mask_tokens(placed, masking, known, draws))
         ids, labels = columns["input_ids"], columns["labels"]
         if hook is not None:
             wrap = frameworks.wrapper(framework)

@@ -13,7 +13,7 @@ from fastcollate import _native, frameworks
 from fastcollate.base.errors import RowError
 from fastcollate.base.known_columns import IGNORE, PAD_VALUES, are_labels, names
 from fastcollate.base.protocols import Array, Column, Columns, PadValues
-from fastcollate.base.ranks import joined
+from fastcollate.base.ranks import distributed_if_initialized
 from fastcollate.collators.inputs.row_fields import fields_of, is_series, snapshot
 
 _USUAL_PADS = {name: PAD_VALUES[name] for name in names("Labels", "PerToken")}
@@ -121,7 +121,7 @@ def _exchange(
     part: dict[str, RankColumn] | str, cause: Exception | None
 ) -> list[tuple[str, dict[str, RankColumn]]]:
     parts: list[Any] = [part]
-    if distributed := joined():
+    if distributed := distributed_if_initialized():
         # Pickled here, so that an object that can't be is an error on every rank.
         try:
             payload = pickle.dumps(part)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from fastcollate.base.module_names import pickled_from_package
 from fastcollate.base.protocols import Row
-from fastcollate.inspection import printing
+from fastcollate.inspection import description_text
 from fastcollate.inspection.costs import Cost
 
 _KINDS = {
@@ -59,13 +59,13 @@ class Description:
         return list(self._calls.values())[-1]
 
     def __repr__(self) -> str:
-        return printing.as_text(self._sections(), self.histogram)
+        return description_text.as_text(self._sections(), self.histogram)
 
     def _repr_html_(self) -> str:
-        return printing.as_html(self._sections(), self.histogram)
+        return description_text.as_html(self._sections(), self.histogram)
 
-    def _sections(self) -> list[printing.Section]:
-        section, counted = printing.Section, printing.counted
+    def _sections(self) -> list[description_text.Section]:
+        section, counted = description_text.Section, description_text.counted
         is_sample = self.rows != self.total_rows
         scope = f"the first {self.rows:,}" if self._is_stream else f"a sample of {self.rows:,}"
         scope = f", in {scope} rows" if is_sample else ""
@@ -74,7 +74,7 @@ class Description:
             whole = "a stream" if self._is_stream else f"{self.total_rows:,}"
             title = f"{scope.removeprefix(', in ').capitalize()} of {whole}"
         percentiles = ", ".join(
-            f"{printing.PERCENTILES[percent]} {length:,}"
+            f"{description_text.PERCENTILES[percent]} {length:,}"
             for percent, length in self.percentiles.items()
         )
         sections = [
@@ -97,10 +97,15 @@ class Description:
         more = ", …" if count > len(self.examples[kind]) else ""
         return f"{'row' if count == 1 else 'rows'} {numbers}{more}" if count else ""
 
-    def _count_table(self) -> printing.Table:
+    def _count_table(self) -> description_text.Table:
         counts = {kind: getattr(self, kind) for kind in _KINDS if kind != "bad" or self.bad}
         return [
-            [_KINDS[kind], f"{count:,}", printing.share(count, self.rows), self._named_rows(kind)]
+            [
+                _KINDS[kind],
+                f"{count:,}",
+                description_text.share(count, self.rows),
+                self._named_rows(kind),
+            ]
             for kind, count in counts.items()
         ]
 
@@ -114,34 +119,36 @@ class Description:
                     f"{count:,} of {whole}: {self._named_rows(kind)}",
                 )
 
-    def _cut_table(self) -> printing.Table:
+    def _cut_table(self) -> description_text.Table:
         return [
             [
                 f"max_length={length}",
-                f"{printing.share(rows, self.rows - self.bad)} of the rows",
-                f"{printing.share(tokens, self._all_tokens)} of the tokens",
+                f"{description_text.share(rows, self.rows - self.bad)} of the rows",
+                f"{description_text.share(tokens, self._all_tokens)} of the tokens",
             ]
             for length, (rows, tokens) in self.cuts.items()
         ]
 
-    def _share_table(self) -> printing.Table:
+    def _share_table(self) -> description_text.Table:
         shares = [
             ("padding", self.padding, "of the positions"),
             ("with a label", self.labelled, "of the tokens"),
             ("in shared prefixes", self.shared, "of the tokens"),
         ]
         return [
-            [name, printing.share(part, 1), of] for name, part, of in shares if part is not None
+            [name, description_text.share(part, 1), of]
+            for name, part, of in shares
+            if part is not None
         ]
 
-    def _cost_table(self) -> printing.Table:
+    def _cost_table(self) -> description_text.Table:
         plain = self._costs["plain"].tokens
         return [
             [
                 cost.argument,
-                printing.counted(cost.tokens, "token"),
-                printing.share(cost.tokens, plain),
-                printing.counted(cost.steps, "step"),
+                description_text.counted(cost.tokens, "token"),
+                description_text.share(cost.tokens, plain),
+                description_text.counted(cost.steps, "step"),
             ]
             for cost in self._costs.values()
         ]

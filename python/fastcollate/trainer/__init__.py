@@ -23,9 +23,10 @@ def attach(
 ) -> T:
     """Makes a `Trainer`, or trl's SFT, DPO, KTO or reward trainer, collate with fastcollate.
 
-    A stock collator is replaced by ours with the same settings. It reads Arrow in place and gets
-    the columns that it needs. Its masks are new in each epoch, the same in each evaluation, and
-    the same after resuming from a checkpoint. A second call replaces the first one's arguments.
+    A stock collator is replaced by ours with the same settings. Ours reads Arrow without a copy,
+    and the trainer keeps the columns that it needs. Random masking differs in each epoch, and is
+    the same in each evaluation and after resuming from a checkpoint. A second call of `attach`
+    replaces the first one's arguments.
 
     >>> from transformers import BertConfig, BertForMaskedLM, Trainer, TrainingArguments
     >>> config = BertConfig(hidden_size=12, intermediate_size=12, num_hidden_layers=1)
@@ -44,11 +45,14 @@ def attach(
         trainer: A built trainer. It is changed, and returned.
         max_tokens: Trains on batches of rows of similar length, with rows × padded width within
             this, in place of `per_device_train_batch_size` rows.
-        pack: Trains on rows that are joined, up to this many tokens a batch, instead. The layout
-            that keeps them apart in this model is found by experiment. Evaluation stays padded.
+        pack: Packs rows into batches of at most this many tokens, as an alternative to
+            `max_tokens`. `attach` runs the model to find a layout in which packed rows can't
+            attend to each other. Evaluation stays padded.
         compact: Skips the work on padding, on logits without a label and on shared prefixes. Each
             step keeps its rows, loss and gradient. It serves any collator, and also GRPO, RLOO and
-            sentence-transformers. "split", "join", "prefix" or "sparse" asks for one method.
+            sentence-transformers. A name asks for one method: "split" runs rows of similar length
+            together, "join" skips the padding, "prefix" also computes shared prefixes once, and
+            "sparse" skips the logits.
 
     Raises:
         ValueError: The collator has no replacement, or the trainer can't take such batches.
@@ -79,9 +83,12 @@ def profile(trainer: Trainer) -> Profile:
     (0.5, True)
 
     Returns:
-        The fields `seconds`, `fetching`, `padding`, `unlabelled`, `speedup`, `max_tokens`, `notes`,
-        `call`, `data` and `ways`. The last gives each method of `compact` a `speedup`, a
-        `gradient_difference` and a `problem`.
+        A report. `seconds` is one batch's forward and backward pass, and `fetching` the share of a
+        step spent waiting for data. `padding` and `unlabelled` are shares of the positions.
+        `speedup` is that of `compact=True`, and `ways` gives each method's `speedup`,
+        `gradient_difference` and `problem`. `max_tokens` is a budget that keeps the number of
+        steps, `data` describes a sample of the rows, `notes` has further advice, and `call` is the
+        line to paste.
     """
     check_trainer(trainer, "profile")
     from fastcollate.data.sources.previewed import previewing

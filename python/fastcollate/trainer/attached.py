@@ -24,7 +24,7 @@ from fastcollate.trainer import loaders, loss_weights
 from fastcollate.trainer.budget import Budget, read_in_place
 from fastcollate.trainer.checkpoints import CheckpointCallback
 from fastcollate.trainer.collating import warn_of_unread
-from fastcollate.trainer.compacting import Compacting, CompactingOnline, Compaction
+from fastcollate.trainer.compacting import CompactMixin, CompactState, OnlineCompactMixin
 from fastcollate.trainer.known_trainers import check_collates, is_online, stock_class
 from fastcollate.trainer.loss_weights import gathering_unevenly
 from fastcollate.trainer.packing_layout import find_packing_layout
@@ -50,13 +50,15 @@ class _Attachment:
     weight: Tensor | None = None
 
 
-class Attached(Trainer):  # type: ignore[misc]
+class CollatingMixin(Trainer):  # type: ignore[misc]
     _fastcollate: _Attachment
 
     def get_train_dataloader(self) -> DataLoader:
-        own = self._fastcollate
-        made = loaders.for_training(self, super().get_train_dataloader, own.budget, own.remedy)
-        own.callback.latest = made
+        attachment = self._fastcollate
+        made = loaders.for_training(
+            self, super().get_train_dataloader, attachment.budget, attachment.remedy
+        )
+        attachment.callback.latest = made
         return made.loader
 
     @private_api.INNER_TRAINING_LOOP.override
@@ -67,8 +69,8 @@ class Attached(Trainer):  # type: ignore[misc]
     def set_initial_training_values(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         epochs, per_epoch, *others, steps = super().set_initial_training_values(*args, **kwargs)
         if self._fastcollate.budget is not None:
-            own = self._fastcollate.callback.schedule(self.args, per_epoch)
-            epochs, per_epoch, steps = own or (epochs, per_epoch, steps)
+            schedule = self._fastcollate.callback.schedule(self.args, per_epoch)
+            epochs, per_epoch, steps = schedule or (epochs, per_epoch, steps)
         return epochs, per_epoch, *others, steps
 
     def compare_trainer_and_checkpoint_args(
@@ -88,13 +90,13 @@ class Attached(Trainer):  # type: ignore[misc]
         return stock(*args, **kwargs)
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> DataLoader:
-        own, gathers = self._fastcollate, self.compute_metrics is not None
-        with loaders.for_evaluation(self, own.budget, own.remedy, gathers):
+        attachment, gathers = self._fastcollate, self.compute_metrics is not None
+        with loaders.for_evaluation(self, attachment.budget, attachment.remedy, gathers):
             return super().get_eval_dataloader(*args, **kwargs)
 
     def get_test_dataloader(self, *args: Any, **kwargs: Any) -> DataLoader:
-        own = self._fastcollate
-        with loaders.for_evaluation(self, own.budget, own.remedy, gathers=True):
+        attachment = self._fastcollate
+        with loaders.for_evaluation(self, attachment.budget, attachment.remedy, gathers=True):
             return super().get_test_dataloader(*args, **kwargs)
 
     @private_api.REMOVE_UNUSED_COLUMNS.override
@@ -115,14 +117,16 @@ class Attached(Trainer):  # type: ignore[misc]
         return batches, None if found else items
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        own = self._fastcollate
-        own.weight = own.waiting.popleft() if own.waiting else None
-        is_uneven = own.budget and self.args.world_size > 1 and spec_of(self.data_collator).answers
+        attachment = self._fastcollate
+        attachment.weight = attachment.waiting.popleft() if attachment.waiting else None
+        is_uneven = (
+            attachment.budget and self.args.world_size > 1 and spec_of(self.data_collator).answers
+        )
         try:
             with gathering_unevenly(self.accelerator) if is_uneven else nullcontext():
                 return super().training_step(*args, **kwargs)
         finally:
-            own.weight = None
+            attachment.weight = None
 
     def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
         result, weight = super().compute_loss(*args, **kwargs), self._fastcollate.weight
@@ -164,8 +168,8 @@ def _check_not_patched(trainer: Trainer, *, collates: bool, compacts: bool) -> N
 
 def _mixins(trainer: Trainer, collates: bool, compacts: bool) -> list[type]:
     return [
-        *[Attached] * collates,
-        *[CompactingOnline if is_online(trainer) else Compacting] * compacts,
+        *[CollatingMixin] * collates,
+        *[OnlineCompactMixin if is_online(trainer) else CompactMixin] * compacts,
     ]
 
 
@@ -173,14 +177,14 @@ def _install(
     trainer: Trainer, budget: Budget | None, remedy: Remedy | None, compact: CompactOptions | None
 ) -> None:
     """Without a `remedy`, the collator is the user's own, and the loaders stay the trainer's."""
-    if isinstance(trainer, Attached) and remedy is None:
+    if isinstance(trainer, CollatingMixin) and remedy is None:
         trainer.remove_callback(trainer._fastcollate.callback)
-    elif not isinstance(trainer, Attached) and remedy is not None:
+    elif not isinstance(trainer, CollatingMixin) and remedy is not None:
         trainer._fastcollate = _Attachment()
         trainer.add_callback(trainer._fastcollate.callback)
     if remedy is not None:
         trainer._fastcollate.budget, trainer._fastcollate.remedy = budget, remedy
-    trainer._compaction = compact and Compaction(compact)
+    trainer._compaction = compact and CompactState(compact)
     mixins = _mixins(trainer, remedy is not None, compact is not None)
     kind: type = stock_class(trainer)
     trainer.__class__ = _subclass(kind, *mixins)

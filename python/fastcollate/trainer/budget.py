@@ -28,7 +28,7 @@ from fastcollate.data.sources.kinds import is_stream, source_of
 from fastcollate.data.sources.previewed import Previewed
 from fastcollate.data.sources.source import TokenColumn
 from fastcollate.model.causality import has_encoder
-from fastcollate.trainer import layouts
+from fastcollate.trainer import collator_copies
 from fastcollate.trainer.known_trainers import ranks_share_batches, stock_class
 
 # Of so many batches, the one with the most rows is tried on the model.
@@ -52,7 +52,7 @@ class Budget:
 
     def collator(self, collator: CollateFn) -> CollateFn:
         """The collator for training, which must join rows under `pack`."""
-        return collator if self.pack is None else layouts.packed(collator)
+        return collator if self.pack is None else collator_copies.packed(collator)
 
     def check(self, spec: CollatorSpec, batch: Columns, _rows: int) -> None:
         check_budget(batch, spec, self.max_tokens, self.pack, None)

@@ -20,7 +20,7 @@ from fastcollate.collators.shared.inferred_spec import spec_of
 from fastcollate.data.sources.kinds import is_stream
 from fastcollate.data.sources.previewed import Previewed
 from fastcollate.model.leaks.remedies import Remedy
-from fastcollate.trainer import layouts
+from fastcollate.trainer import collator_copies
 from fastcollate.trainer.budget import Budget, seed_of
 from fastcollate.trainer.checkpoints import TrainingLoader
 from fastcollate.trainer.collating import Collating, Training, keeping
@@ -35,8 +35,8 @@ def for_evaluation(
     """`gathers` says whether the predictions are kept, which takes a line for each row."""
     collator, gathers = trainer.data_collator, gathers and not trainer.args.prediction_loss_only
     if gathers or (budget and budget.pack):
-        collator = layouts.padded(collator)
-    collator = layouts.with_options(collator, remedy.layout)
+        collator = collator_copies.padded(collator)
+    collator = collator_copies.with_options(collator, remedy.layout)
     spec = spec_of(collator)
     with keeping(trainer, collator) as hidden:
         collate = Collating(collator, hidden, remedy if spec.layout == "packed" else Remedy())
@@ -60,7 +60,7 @@ def for_training(
 ) -> TrainingLoader:
     args = trainer.args
     collator = budget.collator(trainer.data_collator) if budget else trainer.data_collator
-    collator = layouts.with_options(collator, remedy.layout)
+    collator = collator_copies.with_options(collator, remedy.layout)
     # Ranks that work on one batch must mask it alike.
     rank, ranks = (0, 1) if ranks_share_batches(trainer) else (args.process_index, args.world_size)
     with keeping(trainer, collator) as hidden:

@@ -25,7 +25,7 @@ from fastcollate.model.leaks.probe import Probe
 from fastcollate.model.leaks.remedies import Remedy
 from fastcollate.model.leaks.sample import Sample
 from fastcollate.model.structure import RootInfo
-from fastcollate.trainer import layouts
+from fastcollate.trainer import collator_copies
 from fastcollate.trainer.budget import Budget
 from fastcollate.trainer.collating import Collating, keeping
 
@@ -36,7 +36,7 @@ _CHANGES_LEARNING = "pack would change what this model learns."
 def find_packing_layout(trainer: Trainer, collator: CollateFn, budget: Budget | None) -> Remedy:
     """What to change in the training collator and its batches. Raises if nothing would do."""
     model, remedy = trainer.model, Remedy()
-    if getattr(layouts.options_of(collator), "block_mask", None):
+    if getattr(collator_copies.options_of(collator), "block_mask", None):
         with properties.autocast_of(trainer):
             remedy = Remedy({"mask_dtype": properties.mask_dtype(model)})
     if remedy_text.fills_lines(collator) and properties.has_router_loss(model, trainer):
@@ -53,7 +53,7 @@ def find_packing_layout(trainer: Trainer, collator: CollateFn, budget: Budget | 
         batches, lengths = budget.trial_batches(trainer, collator, properties.window(model))
     with without_effects(model, evaluates=True), properties.autocast_of(trainer):
         remedy = _for_packs(trainer, collator, batches, remedy)
-    options = layouts.options_of(layouts.with_options(collator, remedy.layout))
+    options = collator_copies.options_of(collator_copies.with_options(collator, remedy.layout))
     width = getattr(options, "capacity", None) or min(budget.pack, int(lengths.sum()))
     warn_if_slower(trainer, lengths, width)
     settings = "".join(f", {name}={value}" for name, value in remedy.settings.items())
@@ -85,7 +85,7 @@ def _for_packs(
     remedy |= remedies.find(model, probes) or Remedy()
     # The search imitates the options. This checks the batches that they really give.
     samples = _samples(trainer, collator, batches, remedy)
-    collator = layouts.with_options(collator, remedy.layout)
+    collator = collator_copies.with_options(collator, remedy.layout)
     report = findings.examine(model, collator, samples, trainer)
     if not report:
         raise ValueError(f"{_CHANGES_LEARNING} {report}")
@@ -128,7 +128,9 @@ def _samples(
     trainer: Trainer, collator: CollateFn, batches: Sequence[list[Row]], remedy: Remedy
 ) -> list[Sample]:
     # A copy, since a subclass may count its batches.
-    collator = copy.copy(sample.keeping_order(layouts.with_options(collator, remedy.layout)))
+    collator = copy.copy(
+        sample.keeping_order(collator_copies.with_options(collator, remedy.layout))
+    )
     with keeping(trainer, collator) as hidden:
         collate = Collating(collator, hidden, remedy)
         collate = private_api.COLLATOR_WITH_REMOVED_COLUMNS.of(trainer)(collate)

@@ -1,7 +1,7 @@
 //! The counting behind `show` and `describe`.
 
+use fastcollate_core::batch_contents::{self, Batch, Document};
 use fastcollate_core::columns::{ATTENTION, IDS};
-use fastcollate_core::contents::{self, Batch, Document};
 use numpy::{PyArray1, PyArray2, PyArrayMethods, PyReadonlyArray2, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 use pyo3::types::PyString;
@@ -11,14 +11,14 @@ use crate::input::cells::Cells;
 use crate::input::table::{Naming, Table};
 
 #[pyclass(frozen, module = "fastcollate._native")]
-pub struct SpecialIds(contents::SpecialIds);
+pub struct SpecialIds(batch_contents::SpecialIds);
 
 #[pymethods]
 impl SpecialIds {
     #[new]
     #[pyo3(signature = (*, pad=None, mask=None, blank=Vec::new()))]
     fn new(pad: Option<i64>, mask: Option<i64>, blank: Vec<i64>) -> Self {
-        Self(contents::SpecialIds { pad, mask, blank })
+        Self(batch_contents::SpecialIds { pad, mask, blank })
     }
 }
 
@@ -59,7 +59,8 @@ pub fn contents_of(
         positions: positions.as_ref().map(Lines::as_slice).transpose()?,
         labels: labels.as_ref().map(Lines::as_slice).transpose()?,
     };
-    let contents::Contents { documents, shared, labels } = contents::contents(batch, &special.0)?;
+    let batch_contents::Contents { documents, shared, labels } =
+        batch_contents::contents(batch, &special.0)?;
     let fields = |one: &Document| {
         let [tokens, labelled, line, start, end] =
             [one.tokens, one.labelled, one.line, one.span.start, one.span.end].map(signed);

@@ -60,8 +60,8 @@ pub fn unshrink<'py>(
     let dtype = dtype_of(&PyArrayDescr::new(py, dtype)?).ok_or_else(damaged)?;
     let stored = if code == 0 { dtype } else { *CODES.get(code).ok_or_else(damaged)? };
     let mut output = Output::new("batch", dtype, &shape)?;
-    let is_long = code == 0 || dtype == DType::I64;
-    if !is_long || output.values::<u8>().len() / dtype.size() * stored.size() != bytes.len() {
+    let widens_ids = code == 0 || dtype == DType::I64;
+    if !widens_ids || output.values::<u8>().len() / dtype.size() * stored.size() != bytes.len() {
         return Err(damaged().into());
     }
     if code == 0 {

@@ -5,10 +5,10 @@
 
 #![forbid(unsafe_code)]
 
+pub mod batch_contents;
 pub mod boundaries;
 pub mod columns;
 pub mod compact;
-pub mod contents;
 pub mod convert;
 pub mod documents;
 pub mod element;

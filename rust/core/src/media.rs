@@ -97,7 +97,7 @@ pub fn rule(name: &str, has: impl Fn(&str) -> bool) -> Rule {
         "pixel_attention_mask" if has("spatial_shapes") => exactly(2),
         // Mllama's (rows, images, tiles, channels, height, width).
         "pixel_values" if has("aspect_ratio_ids") => by_row(6),
-        "aspect_ratio_ids" => by_row(2),
+        "aspect_ratio_ids" | "pixel_attention_mask" => by_row(2),
         "aspect_ratio_mask" => by_row(3),
         "cross_attention_mask" if has("aspect_ratio_ids") => {
             Rule { join: Join::Tokens, ..padded(4) }
@@ -105,7 +105,6 @@ pub fn rule(name: &str, has: impl Fn(&str) -> bool) -> Rule {
         // Idefics's (rows, images, channels, height, width). Its mask has a value for each pixel,
         // and Granite Docling's has one for each image.
         "pixel_values" if has("pixel_attention_mask") => by_row(5),
-        "pixel_attention_mask" => by_row(2),
         // Pixtral and LLaVA-NeXT tell an image from its padding by its size.
         "pixel_values" if has("image_sizes") => padded(4),
         "pixel_values" | "pixel_values_images" | "pixel_values_local" | "high_res_pixel_values" => {

@@ -138,8 +138,8 @@ def pad_rows(
         theirs = {name: list(map(_without_bfloat16, cells)) for name, cells in theirs.items()}
         result = _call(tokenizer, theirs, options, "pt" if framework == "pt" else "np", **arguments)
     # transformers 4.57 gives TensorFlow int64 in every column of a tagged batch.
-    is_long = task.labels == "per token" and not task.has_objective and labels in columns
-    result = {name: _adopt(name, column, framework, is_long) for name, column in result.items()}
+    widens_ids = task.labels == "per token" and not task.has_objective and labels in columns
+    result = {name: _adopt(name, column, framework, widens_ids) for name, column in result.items()}
 
     ours = {
         name: cells
@@ -192,7 +192,7 @@ def _sizes(cells: Sequence[Cell]) -> list[int | None]:
     return [len(cell) if sized else None for cell, sized in zip(cells, is_sized, strict=True)]
 
 
-def _adopt(name: str, column: Column, framework: Framework, is_long: bool) -> Column:
+def _adopt(name: str, column: Column, framework: Framework, widens_ids: bool) -> Column:
     """The column in memory of our own, as kernels and frameworks need it."""
     if getattr(column, "dtype", None) is np.dtype(object):
         raise RowError("the tokenizer left it ragged; name it in pad_values", column=name)
@@ -200,7 +200,7 @@ def _adopt(name: str, column: Column, framework: Framework, is_long: bool) -> Co
     if framework != "tf" or array.dtype.kind == "b":
         return array
     # A feature extractor was asked for NumPy's types, which are wider than TensorFlow's.
-    dtype = np.float32 if array.dtype.kind == "f" else np.int64 if is_long else np.int32
+    dtype = np.float32 if array.dtype.kind == "f" else np.int64 if widens_ids else np.int32
     return _native.cast(name, array, framework, np.dtype(dtype))
 
 

@@ -95,10 +95,10 @@ def pad_groups(
     parts = Parts(rows, options)
     rest, padded = dict(parts.columns), {}
 
-    def pad(group: Rows, is_several: bool, prefix: str) -> Columns:
+    def pad(group: Rows, has_several_sequences: bool, prefix: str) -> Columns:
         own = _for_group(options, prefix, prefix in reporter._token_labels)
         try:
-            if not is_several or custom_pad.is_overridden(tokenizer):
+            if not has_several_sequences or custom_pad.is_overridden(tokenizer):
                 return place(tokenizer, group, own, framework, reporter).columns
             placed = _native.place_choices(group, own, framework)
         except RowError as error:
@@ -109,7 +109,7 @@ def pad_groups(
 
     for name in [name for name in rest if _is_nested(rest[name], options)]:
         cells = rest.pop(name)
-        columns = pad(cells, _is_several(cells[0][options.ids]), f"{name}.")
+        columns = pad(cells, _has_several_sequences(cells[0][options.ids]), f"{name}.")
         padded[name] = frameworks.deliver(columns, framework)
     # Last, the empty prefix of the plain ids takes all that is left.
     prefixes = [*_prefixes(rest, options), *([""] if options.ids in rest else [])]
@@ -118,8 +118,10 @@ def pad_groups(
         if prefix and options.ids in rest:
             names = [name for name in names if not _follows_plain_ids(parts, name, options)]
         group = {name[len(prefix) :] if prefix else name: rest.pop(name) for name in names}
-        is_several = bool(prefix) and _is_several(parts.first(prefix + options.ids))
-        for name, column in pad(parts.batch(group), is_several, prefix).items():
+        has_several_sequences = bool(prefix) and _has_several_sequences(
+            parts.first(prefix + options.ids)
+        )
+        for name, column in pad(parts.batch(group), has_several_sequences, prefix).items():
             padded[prefix + name if prefix else name] = column
     padded |= parts.without_ids(rest, options, framework).columns
     masks = [f"{str(name).removesuffix(options.ids)}attention_mask" for name in parts.columns]
@@ -140,7 +142,7 @@ def _length(cell: Cell) -> int | None:
     return len(cell[0] if axes > 1 and len(cell) == 1 else cell)
 
 
-def _is_several(ids: Cell) -> bool:
+def _has_several_sequences(ids: Cell) -> bool:
     return depth(ids) == 2 and len(ids) > 1
 
 

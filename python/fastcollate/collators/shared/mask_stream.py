@@ -21,13 +21,13 @@ from numpy.typing import NDArray
 
 from fastcollate import _native
 from fastcollate.base.arguments import bounded, integer
-from fastcollate.base.ranks import joined
+from fastcollate.base.ranks import distributed_if_initialized
 from fastcollate.base.state_versions import check_version
 from fastcollate.collators.shared.draws import Draws, current_batch_seed, global_draw, key_of
 from fastcollate.collators.shared.shared_memory import shared_bytes
 from fastcollate.collators.shared.worker_slots import (
-    ELSEWHERE,
-    HOME,
+    CREATOR_SLOT,
+    OTHER_PROCESS_SLOT,
     SLOTS,
     child_name,
     worker_slot,
@@ -110,7 +110,7 @@ class MaskStream:
         return copy
 
     def _rank(self) -> int | None:
-        if distributed := joined():
+        if distributed := distributed_if_initialized():
             return int(distributed.get_rank())
         named = os.environ.get("RANK")
         return int(named) if named and self._inherited_rank is None else self._inherited_rank
@@ -145,10 +145,10 @@ class MaskStream:
         if self._position is not None and self._position.holds_for == now:
             return self._position
         page = self._pages[rank % _PAGES]
-        slot = worker_slot() or (HOME if pid == self._home else ELSEWHERE)
+        slot = worker_slot() or (CREATOR_SLOT if pid == self._home else OTHER_PROCESS_SLOT)
         line = page[slot]
         counter, published = line[_BATCHES : _BATCHES + 1], None
-        if slot == HOME:
+        if slot == CREATOR_SLOT:
             start = 0
         else:
             # A count that no process owns was loaded, and is to be continued.

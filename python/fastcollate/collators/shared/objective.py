@@ -42,7 +42,7 @@ class ObjectiveCollator(TokenizerCollator):
             fields=self.columns,
             loss_mask=loss_mask,
             removes_padding=self.remove_padding,
-            join=None if (layout := self._packed()) is None else layout._joining,
+            join=None if (layout := self._packed_layout()) is None else layout._joining,
             concatenate=self.concatenate,
         )
 
@@ -82,12 +82,12 @@ def trimmed(placed: _native.Placed, tokenizer: Tokenizer, pad_id: float | None) 
     """Takes pad ids for padding in rows that came with no mask, unless they may be an EOS."""
     notes = placed.notes
     is_clean = notes is None or notes.attended is None
-    if is_clean or placed.has_own_mask or pad_id is None or pad_id == eos_id_of(tokenizer):
+    if is_clean or placed.rows_have_mask or pad_id is None or pad_id == eos_id_of(tokenizer):
         return placed
     return _native.trim(placed, int(pad_id), pad_roles(tokenizer).is_bos)
 
 
-def long_of(framework: Framework) -> np.dtype[Any]:
+def widest_int_dtype(framework: Framework) -> np.dtype[Any]:
     """The widest integers that the framework takes."""
     return np.dtype(np.int32 if framework == "jax" else np.int64)
 
@@ -97,7 +97,7 @@ def widen(columns: Columns, framework: Framework) -> np.dtype[Any] | None:
     ids = columns["input_ids"]
     if ids.dtype.kind == "i" and ids.itemsize >= 4:
         return None
-    columns["input_ids"] = _native.cast("input_ids", ids, framework, long_of(framework))
+    columns["input_ids"] = _native.cast("input_ids", ids, framework, widest_int_dtype(framework))
     dtype: np.dtype[Any] = ids.dtype
     return dtype
 
@@ -157,7 +157,7 @@ class RandomCollator(ObjectiveCollator):
         """Continues from a `state_dict()` of a collator with the same seed."""
         self._stream.load_state_dict(state)
 
-    def _with_draws(self, framework: Framework, kernel: Callable[[Draws], None]) -> None:
+    def _with_rng(self, framework: Framework, kernel: Callable[[Draws], None]) -> None:
         """Calls `kernel` with the next batch's random numbers, which are put back if it fails."""
         self._stream.spend(framework, self.per_example, kernel)
 

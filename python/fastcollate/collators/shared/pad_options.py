@@ -70,7 +70,7 @@ class Task(NamedTuple):
     only: Sequence[str] | None = None
     # Whether the ids get the framework's widest integers. With `joining`, it says that the lines
     # are the batch's: then every column gets them, and there must be a token.
-    is_long: bool = False
+    widens_ids: bool = False
     # Whether columns of text are kept, though they are not in `only`.
     keeps_strings: bool = False
     # Whether to note the columns outside `only` that a model would have used.
@@ -82,7 +82,7 @@ ANY: Task = Task()
 
 @memoized
 def task_with_labels(labels: Labels, label_pad: int, is_packed: bool) -> Task:
-    return Task(labels, label_pad, is_long=is_packed)
+    return Task(labels, label_pad, widens_ids=is_packed)
 
 
 class PadOptions(NamedTuple):

@@ -62,7 +62,7 @@ class TokenizerCollator(Collator):
     def _pad_options(self) -> PadOptions:
         raise NotImplementedError
 
-    def _packed(self) -> Packed | None:
+    def _packed_layout(self) -> Packed | None:
         """The layout, in a collator that can have one."""
         return None
 
@@ -100,6 +100,6 @@ class PaddingCollator(TokenizerCollator):
             None,
             self.remove_padding,
             "" in self._token_labels,
-            None if (layout := self._packed()) is None else layout._joining,
+            None if (layout := self._packed_layout()) is None else layout._joining,
             self.concatenate,
         )

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import sys
 
-# The slots: the collator's own process, any other that is no DataLoader worker, and the workers.
-HOME, ELSEWHERE, _FIRST_WORKER = 0, 1, 2
+# A slot is an index into `MaskStream`'s shared counters. Slot 0 is the process that created the
+# collator, 1 is any other process but a DataLoader's worker, and the rest are for those workers.
+CREATOR_SLOT, OTHER_PROCESS_SLOT, _FIRST_WORKER = 0, 1, 2
 _WORKER_SLOTS = 1021
 SLOTS = _FIRST_WORKER + _WORKER_SLOTS
 
 
 def worker_slot() -> int | None:
-    """Loaders over data of different sizes get different slots, and so leave each other alone."""
+    """This worker's slot, or `None` outside a worker.
+
+    It depends on the dataset's length, so that the workers of two loaders rarely share a slot.
+    """
     data = sys.modules.get("torch.utils.data")
     if not (worker := data and data.get_worker_info()):
         return None
@@ -24,7 +28,7 @@ def worker_slot() -> int | None:
 
 
 def child_name() -> str | None:
-    """This process's numbered name, if `multiprocessing` or its fork in `datasets` started it."""
+    """This process's name, if `multiprocessing` or `multiprocess` (as in `datasets`) started it."""
     for library in map(sys.modules.get, ("multiprocessing", "multiprocess")):
         if library and library.parent_process():
             return str(library.current_process().name)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fastcollate.base.arguments import bounded
-from fastcollate.base.ranks import joined
+from fastcollate.base.ranks import distributed_if_initialized
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def limits(
 
 def rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
     """Takes torch.distributed's for those that are not given."""
-    if distributed := joined():
+    if distributed := distributed_if_initialized():
         world_size = distributed.get_world_size() if world_size is None else world_size
         if rank is None and world_size != 1:
             rank = distributed.get_rank()

@@ -14,7 +14,7 @@ import numpy as np
 from fastcollate.base.arguments import bounded, flag
 from fastcollate.base.errors import warn
 from fastcollate.base.protocols import CollateFn, Row
-from fastcollate.base.ranks import joined
+from fastcollate.base.ranks import distributed_if_initialized
 from fastcollate.collators.inputs.row_fields import copy_of
 from fastcollate.data.loader import saved_state as stored
 from fastcollate.data.loader.old_plans import NO_OLD_PLAN, OldPlan, warn_of_plan_by_ids
@@ -268,7 +268,7 @@ def _is_sharded(data: object, sharded: bool | None, world_size: int) -> bool:
         )
     elif not sharded:
         return False
-    distributed = joined()
+    distributed = distributed_if_initialized()
     if not (distributed and distributed.get_world_size() == world_size):
         raise ValueError(
             f"ranks with a stream each stop together through torch.distributed, which has no "

@@ -47,7 +47,7 @@ def measure_rows(
 ) -> list[Lengths]:
     """`Source.lengths`, by reading every row."""
     size = len(source)
-    found = [np.empty((1 + column.is_several, size), np.int64) for column in columns]
+    found = [np.empty((1 + column.has_several_sequences, size), np.int64) for column in columns]
     with Progress("Measuring lengths", size) as progress:
         for start in range(0, size, _ROWS_AT_ONCE):
             rows = source.take(np.arange(start, min(start + _ROWS_AT_ONCE, size)))
@@ -61,7 +61,7 @@ def measure_rows(
 def _measured(
     cells: Sequence[Row], first: int, column: TokenColumn, fields: Sequence[str] | None
 ) -> list[int | tuple[int, int]]:
-    measure, name = _shape if column.is_several else _length, column.name
+    measure, name = _shape if column.has_several_sequences else _length, column.name
     for key in column.path:
         cells = [c.get(key) if type(c) is dict else cell_of(c, key, fields) for c in cells]
     return [measure(cell, row, name) for row, cell in enumerate(cells, first)]

@@ -1,4 +1,4 @@
-"""What a loader asks of rows that have numbers."""
+"""The interface that `Loader` needs from a map-style dataset."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from fastcollate.base.protocols import Row
 
+# Row numbers, or a count for each row.
 Numbers = NDArray[np.int64]
 
 
@@ -19,7 +20,7 @@ class TokenColumn(NamedTuple):
     # `("input_ids",)`, or `("passage", "input_ids")` inside a nested mapping.
     path: tuple[str, ...]
     # Whether a cell is several sequences, as with choices or hard negatives.
-    is_several: bool = False
+    has_several_sequences: bool = False
 
     @property
     def name(self) -> str:
@@ -36,12 +37,13 @@ class Lengths(NamedTuple):
 class Identity(TypedDict):
     """Digests that are the same for the same rows in any container. `None` is unknown."""
 
+    # A hash of a few rows, and a checksum of the lengths of all.
     sample: str | None
     lengths: int | None
 
 
 class Source(Protocol):
-    """Data of our own making offers one as `_as_source(fields)`. `source_of` wraps all others."""
+    """Our own datasets return a source from `_as_source(fields)`. `source_of` wraps all others."""
 
     def __len__(self) -> int: ...
 

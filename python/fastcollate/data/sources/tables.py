@@ -82,14 +82,14 @@ def _from_offsets(table: pa.Table, order: Numbers | None, column: TokenColumn) -
             return None
         cells = pc.struct_field(cells, name)
     levels: list[Numbers] = []
-    for level in range(1 + column.is_several):
+    for level in range(1 + column.has_several_sequences):
         cells = pc.list_flatten(cells) if level else cells
         if not is_list(cells.type):
             return None
         levels.append(pc.list_value_length(cells).fill_null(-1).to_numpy().astype(np.int64))
     if not pa.types.is_primitive(cells.type.value_type):
         return None
-    if column.is_several:
+    if column.has_several_sequences:
         sequences, lengths = levels
         if (sequences < 1).any() or (lengths < 0).any():
             return None

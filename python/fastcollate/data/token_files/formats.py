@@ -69,9 +69,9 @@ def _integer_dtype(given: DTypeLike) -> np.dtype[Any]:
 def _listed(paths: Paths) -> list[str]:
     if isinstance(paths, Set):
         raise ValueError("the order of a set differs between processes; pass sorted(paths)")
-    is_several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
+    has_several_sequences = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
     names = []
-    for path in paths if is_several else [paths]:  # type: ignore[union-attr]
+    for path in paths if has_several_sequences else [paths]:  # type: ignore[union-attr]
         if not isinstance(path, str | bytes | os.PathLike):
             raise ValueError(f"expected a path or a list of paths, found {type(path).__name__}")
         names.append(os.fsdecode(path))

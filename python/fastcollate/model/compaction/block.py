@@ -18,7 +18,7 @@ from fastcollate.model.structure import RootInfo
 def block(model: Module, options: CompactOptions, caller: Caller) -> Iterator[CompactReport]:
     info, report = RootInfo.of(model), CompactReport()
     if info.obstacle:
-        report.refuse(options.methods, Unsupported(info.obstacle))
+        report.record_skipped(options.methods, Unsupported(info.obstacle))
         yield report
     else:
         # It imports transformers, which a model without any of its parts doesn't need.

@@ -65,7 +65,7 @@ def attempt(trial: Callable[[], T], is_sharded: bool) -> T:
         problem = f"the check raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
         if CompactMask.__name__ in str(error):
             problem = "the model's layers compute attention without transformers' interface"
-    if is_sharded and (distributed := ranks.joined()):
+    if is_sharded and (distributed := ranks.distributed_if_initialized()):
         problems = [problem] * distributed.get_world_size()
         distributed.all_gather_object(problems, problem)
         problem = next(filter(None, problems), None)

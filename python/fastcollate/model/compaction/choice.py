@@ -25,7 +25,7 @@ from fastcollate.model.compaction.compact_report import CompactReport
 from fastcollate.model.compaction.head_check import check_head
 from fastcollate.model.compaction.layers import CompactLayers
 from fastcollate.model.compaction.mask_rules import MaskRecorder
-from fastcollate.model.compaction.readers import Readings
+from fastcollate.model.compaction.readers import OutputUsage
 from fastcollate.model.compaction.sharing import (
     LEAST_SAVING,
     Sharing,
@@ -56,7 +56,7 @@ class Chooser:
     caller: Caller
     report: CompactReport
 
-    def selection(self, model: ModelCall, forward: Forward, loss: Readings) -> sparse.Selection:
+    def selection(self, model: ModelCall, forward: Forward, loss: OutputUsage) -> sparse.Selection:
         sparse.require_support(model)
         if model.is_read_by_unknown and not self.options.is_forced:
             raise Unsupported('the loss may read the logits; if it does not, pass compact="sparse"')
@@ -103,7 +103,7 @@ class Chooser:
             sharing = self._sharing(batch, verdict)
             engine = CompactLayers(batch, masks, sharing, self._least_saving, self.info.is_sharded)
             return engine, verdict
-        self.report.refuse(self.options.methods & _ENGINE, engine_problem)
+        self.report.record_skipped(self.options.methods & _ENGINE, engine_problem)
         try:
             if name := batch.outer.foreign_code.embedding:
                 raise Unsupported(f"a hook on {name} would see other tensors")
@@ -147,7 +147,7 @@ class Chooser:
                 if unique_tokens(batch, most, True, self._least_saving).shared:
                     return most
             return Sharing.NONE
-        self.report.refuse({"prefix"}, Unsupported(why))
+        self.report.record_skipped({"prefix"}, Unsupported(why))
         return Sharing.NONE
 
     def _check_engine(self, batch: StackBatch, forward: Forward) -> Verdict:

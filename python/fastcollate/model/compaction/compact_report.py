@@ -53,7 +53,7 @@ class CompactReport:
         """The share of the positions that the layers did not compute."""
         return 1 - self.computed / self.positions if self.positions else 0.0
 
-    def refuse(self, methods: Set[Method], why: Unsupported) -> None:
+    def record_skipped(self, methods: Set[Method], why: Unsupported) -> None:
         self.reasons |= dict.fromkeys(methods, str(why))
         self.is_provisional |= isinstance(why, NotYetKnown)
         if not isinstance(why, NoWaste | NotYetKnown):

@@ -27,7 +27,7 @@ from fastcollate.model.compaction.compact_report import CompactReport
 from fastcollate.model.compaction.layers import CompactLayers
 from fastcollate.model.compaction.mask_rules import MaskRecorder
 from fastcollate.model.compaction.padding_guard import Padding, Replay, Trial
-from fastcollate.model.compaction.readers import Readings
+from fastcollate.model.compaction.readers import OutputUsage
 from fastcollate.model.compaction.sparse import Selection
 from fastcollate.model.compaction.unique_tokens import UniqueTokens
 from fastcollate.model.intercept import Call, Handler, Steps, intercepting, unchanged
@@ -56,13 +56,13 @@ class Compactor:
         options: CompactOptions,
         caller: Caller,
         report: CompactReport,
-        loss: Readings | None = None,
+        loss: OutputUsage | None = None,
         on_padding_read: Callable[[Tensor], None] = readers.refuse_gradient,
     ) -> None:
         """`loss` has what the loss was seen to read. A trainer's models share one."""
         self._root, self._options, self._caller, self._report = root, options, caller, report
         self._info = RootInfo.of(root)
-        self._loss: Readings = loss or self._info.checks.setdefault("loss", Readings())
+        self._loss: OutputUsage = loss or self._info.checks.setdefault("loss", OutputUsage())
         self._chooser = Chooser(root, self._info, options, caller, report)
         self._padding: Padding | Trial = Padding(
             root, self._info, caller, self._loss, on_padding_read
@@ -75,7 +75,7 @@ class Compactor:
         """Meanwhile this thread's calls of the model are compacted."""
         handlers: dict[Module, Handler] = {}
         if self._info.obstacle:
-            self._report.refuse(self._options.methods, Unsupported(self._info.obstacle))
+            self._report.record_skipped(self._options.methods, Unsupported(self._info.obstacle))
         else:
             for info in self._info.models:
                 model = self._root.get_submodule(info.name)
@@ -101,7 +101,7 @@ class Compactor:
         """`inner` is the handler of its stack, if the model has no head."""
         if _is_in_checkpoint():
             why = "the whole call is in a checkpoint, which would repeat it without compact"
-            self._report.refuse(self._options.methods, Unsupported(why))
+            self._report.record_skipped(self._options.methods, Unsupported(why))
             stacks = (model.get_submodule(stack.name) for stack in info.stacks)
             with intercepting(dict.fromkeys(stacks, unchanged)):
                 return (yield call)
@@ -114,7 +114,7 @@ class Compactor:
                 )
                 call = call.with_keywords(running.selection.arguments)
             except Unsupported as why:
-                self._report.refuse({"sparse"}, why)
+                self._report.record_skipped({"sparse"}, why)
                 watches_logits = isinstance(why, NotYetKnown)
         stacks = (model.get_submodule(stack.name) for stack in info.stacks)
         before, self._running = self._running, running
@@ -155,12 +155,12 @@ class Compactor:
             self._padding.require_unread(batch, self._outermost, self._trial)
             engine, verdict = self._chooser.engine(batch, call.function, running.masks)
         except Unsupported as why:
-            report.refuse(wanted - report.reasons.keys() or wanted, why)
+            report.record_skipped(wanted - report.reasons.keys() or wanted, why)
             is_watched = isinstance(why, NotYetKnown)
         else:
             output = yield from engine.steps(call)
             if engine.method is None:
-                report.refuse(wanted, engine.obstacle or NoWaste())
+                report.record_skipped(wanted, engine.obstacle or NoWaste())
                 return output
             report.used[engine.method] = verdict.difference
             report.computed -= batch.size - engine.count

@@ -18,7 +18,7 @@ from fastcollate.base import ranks
 from fastcollate.model.compaction import readers
 from fastcollate.model.compaction.calls import StackBatch, is_cache
 from fastcollate.model.compaction.compact_options import Caller, NotYetKnown, Unsupported
-from fastcollate.model.compaction.readers import DroppedOutputs, Readings
+from fastcollate.model.compaction.readers import DroppedOutputs, OutputUsage
 from fastcollate.model.dry_run import without_effects
 from fastcollate.model.intercept import Call
 from fastcollate.model.properties import unwrapped
@@ -80,7 +80,7 @@ class Padding:
         root: Module,
         info: RootInfo,
         caller: Caller,
-        loss: Readings,
+        loss: OutputUsage,
         on_read: Callable[[Tensor], None],
     ) -> None:
         """`on_read` gets, in each backward pass, whether a gradient reached what was left out."""
@@ -99,14 +99,14 @@ class Padding:
         if not kinds or not (is_unknown or caller.has_own_loss):
             return
         # Other ranks would not join in a further call of the model.
-        may_call_model = not (self._info.is_sharded or ranks.joined())
+        may_call_model = not (self._info.is_sharded or ranks.distributed_if_initialized())
         by_gradient = torch.is_grad_enabled() and not may_call_model
         if caller.has_own_loss or by_gradient:
             self._require_unread_by_loss(kinds)
         if not is_unknown or by_gradient or replay is None:
             return
         key = "head", caller.returns_predictions, self._root.training, replay.settings
-        head: Readings = self._info.checks.setdefault(key, Readings())
+        head: OutputUsage = self._info.checks.setdefault(key, OutputUsage())
         if not head.has_seen(kinds):
             if not may_call_model or any(map(is_cache, replay.call.kwargs.values())):
                 raise Unsupported("the model's own head may read the outputs at padding")

@@ -20,7 +20,7 @@ _PER_TOKEN = ("last_hidden_state", "hidden_states", "router_logits")
 
 
 @dataclass
-class Readings:
+class OutputUsage:
     """What a head or a loss has been seen to read. Each kind of padding is judged by itself."""
 
     ignored_padding: set[str] = field(default_factory=set)
@@ -139,7 +139,7 @@ def outputs_differ(first: Any, second: Any, exempt: Sequence[DroppedOutputs]) ->
     return False
 
 
-def watch_logits(output: Any, readings: Readings) -> None:
+def watch_logits(output: Any, output_usage: OutputUsage) -> None:
     """Any use of the output's logits is noted."""
 
     class Watched(Tensor):  # type: ignore[misc]
@@ -147,10 +147,10 @@ def watch_logits(output: Any, readings: Readings) -> None:
         def __torch_function__(
             cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
-            readings.reads_logits = True
+            output_usage.reads_logits = True
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **kwargs or {})
 
-    readings.has_got_logits = True
+    output_usage.has_got_logits = True
     if output.get("logits") is not None:
         output["logits"] = output["logits"].as_subclass(Watched)

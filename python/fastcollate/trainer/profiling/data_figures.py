@@ -12,7 +12,7 @@ from fastcollate import _native
 from fastcollate.base import private_api
 from fastcollate.base.protocols import Columns
 from fastcollate.collators.inputs.arrow_tables import is_dataset
-from fastcollate.inspection.describing import describe
+from fastcollate.inspection.describe import describe
 from fastcollate.inspection.description import Description
 from fastcollate.inspection.sequences import Totals, sequences_of
 from fastcollate.trainer.collating import keeping

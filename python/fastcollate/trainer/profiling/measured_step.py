@@ -21,10 +21,10 @@ from fastcollate.base.protocols import Columns
 from fastcollate.model import properties
 from fastcollate.model.compaction.compact_options import CompactOptions
 from fastcollate.model.compaction.compact_report import CompactReport
-from fastcollate.model.compaction.readers import Readings
+from fastcollate.model.compaction.readers import OutputUsage
 from fastcollate.model.tensors import map_tensors
 from fastcollate.trainer import known_trainers, regrouping
-from fastcollate.trainer.compacting import Compaction
+from fastcollate.trainer.compacting import CompactState
 from fastcollate.trainer.known_trainers import is_online, stock_class
 
 # Keeps small gradients from vanishing in float16. A power of two rounds nothing.
@@ -115,7 +115,7 @@ class MeasuredStep:
     """The forward and backward pass of one batch. Use it in a dry run."""
 
     def __init__(self, trainer: Trainer, model: Module) -> None:
-        self.trainer, self.model, self._readings = trainer, model, Readings()
+        self.trainer, self.model, self._output_usage = trainer, model, OutputUsage()
         owners = [model, *known_trainers.loss_modules(trainer)]
         self._weights = list({id(x): x for one in owners for x in one.parameters()}.values())
 
@@ -130,7 +130,7 @@ class MeasuredStep:
         _, items = Trainer.get_batch_samples(double, iter([batch]), 1, trainer.args.device)
         caller = known_trainers.caller_of(trainer, self.model, is_training=True)
         caller = replace(caller, labels=batch.get("labels"))
-        compaction = Compaction(options, self._readings)
+        compaction = CompactState(options, self._output_usage)
         self.model.train()
         with (
             self._own_gradients(),

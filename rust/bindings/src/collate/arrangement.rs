@@ -11,7 +11,7 @@ use fastcollate_core::width::{Padding, Width};
 
 use super::boundaries::block_mask_dims;
 use super::options::{Joining, PadOptions};
-use super::tokens::Tokens;
+use super::token_lengths::TokenLengths;
 use crate::error::{Failure, Result};
 use crate::input::cells::Cells;
 
@@ -29,7 +29,7 @@ pub struct MarkColumns<'a, 'py> {
 
 /// Where the ids of each row go. Every per-token column follows.
 pub struct Arrangement {
-    pub tokens: Tokens,
+    pub tokens: TokenLengths,
     pub placement: Arc<Placement>,
     /// How many documents each row has, if the batch is one of documents and not of rows.
     pub counts: Option<Vec<usize>>,
@@ -45,7 +45,7 @@ impl Arrangement {
     pub fn new(
         options: &PadOptions<'_>,
         ids: Option<&Cells<'_>>,
-        tokens: Tokens,
+        tokens: TokenLengths,
         marks: &MarkColumns<'_, '_>,
     ) -> Result<Self> {
         let must_search = options.joining.is_some() || options.unpadding.is_some();
@@ -115,7 +115,7 @@ impl Arrangement {
         labels: &Cells<'_>,
         attention: Option<&Cells<'_>>,
     ) -> Result<std::result::Result<Arc<Placement>, usize>> {
-        if self.tokens.aligns(labels) {
+        if self.tokens.is_aligned(labels) {
             return Ok(Ok(self.placement.clone()));
         }
         let (mut scratch, mut unaligned) = (Vec::new(), None);
@@ -172,7 +172,7 @@ fn read<'a>(
 fn find_documents(
     options: &PadOptions<'_>,
     ids: Option<&Cells<'_>>,
-    tokens: &Tokens,
+    tokens: &TokenLengths,
     columns: &MarkColumns<'_, '_>,
 ) -> Result<(Vec<Piece>, Vec<usize>)> {
     check_size(tokens.name(), &[tokens.lengths.iter().copied().fold(0, usize::saturating_add)])?;

@@ -2,11 +2,11 @@
 
 use fastcollate_core::columns::{Role, SHIFT_LABELS, TOKEN_TYPES, foreign_boundaries, role};
 
-use super::tokens::Tokens;
+use super::token_lengths::TokenLengths;
 use crate::input::table::{Column, Content, Table};
 
 /// A column that can't be read matters no more than it did to transformers, which never looks.
-pub fn matters(column: &Column<'_>, tokens: &Tokens) -> bool {
+pub fn matters(column: &Column<'_>, tokens: &TokenLengths) -> bool {
     let numbers = || match column.content() {
         Ok(Content::Numbers(cells)) => Some(cells),
         _ => None,
@@ -18,14 +18,14 @@ pub fn matters(column: &Column<'_>, tokens: &Tokens) -> bool {
         Some(_) if column.name == TOKEN_TYPES => numbers().is_some_and(|mut types| {
             let mut scratch = Vec::new();
             let is_used = |values: &[i64]| values.iter().fold(0, |all, value| all | value) != 0;
-            tokens.unwrap(&mut types, true).is_ok()
+            tokens.squeeze_batch_axis(&mut types, true).is_ok()
                 && (0..types.shapes.len())
                     .any(|row| types.integers(row, &mut scratch).is_ok_and(is_used))
         }),
         Some(_) => false,
         // Images and the like have several axes. A single number is an id, a length or a score.
         None => numbers().is_some_and(|cells| {
-            tokens.aligns(&cells) || cells.shapes.iter().any(|shape| shape.depth() > 1)
+            tokens.is_aligned(&cells) || cells.shapes.iter().any(|shape| shape.depth() > 1)
         }),
     }
 }

@@ -46,7 +46,7 @@ pub fn place<'py>(table: &Table<'py>, job: &Job<'_, 'py>) -> Result<Option<Place
         }
         // Only TensorFlow has two types of integer.
         int if int != job.dtypes.long
-            && (job.task.is_long
+            && (job.task.widens_ids
                 || job.task.labels != Labels::Any && table.get(job.labels).is_some()) =>
         {
             None
@@ -60,8 +60,8 @@ pub fn place<'py>(table: &Table<'py>, job: &Job<'_, 'py>) -> Result<Option<Place
         columns.set_item(&column.key, output.map(|output| output.finish(py)).transpose()?)?;
     }
     placed.placement.iter().try_for_each(|placement| job.add_mask(columns, placement))?;
-    placed.has_own_mask = table.get(ATTENTION).is_some();
-    placed.has_plain_mask |= !placed.has_own_mask;
+    placed.rows_have_mask = table.get(ATTENTION).is_some();
+    placed.mask_hides_only_padding |= !placed.rows_have_mask;
     (placed.shares_lines, placed.took_fast_path) = (options.joining.is_some(), true);
     Ok(Some(placed))
 }
@@ -121,6 +121,18 @@ fn plan<T: Element>(
     }
 }
 
+fn classes<T: Element>(
+    name: &str,
+    cells: &[Bound<'_, PyAny>],
+    container: Container<'_>,
+) -> Option<Output> {
+    let mut output = Output::new(name, T::DTYPE, &[cells.len()]).ok()?;
+    for (slot, cell) in output.values::<T>().iter_mut().zip(cells) {
+        *slot = container.number(cell)?;
+    }
+    Some(output)
+}
+
 type Outputs<'a, 'py> = Vec<(&'a Column<'py>, Option<Output>)>;
 
 fn write<'a, 'py, T: Element + Into<i64>>(
@@ -174,13 +186,13 @@ fn write<'a, 'py, T: Element + Into<i64>>(
                 if column.name == job.labels {
                     label_places = Some(placement.clone());
                 }
-                // Comparing the items of a mask of ones is quicker than checking its copy.
+                // An objective need not read a mask of ones, and it can't number documents.
                 if column.name == ATTENTION
                     && job.reads_packs()
                     && pad == T::zeroed()
                     && container.is_constant(cells, &placement, 1)?
                 {
-                    placed.has_plain_mask = true;
+                    placed.mask_hides_only_padding = true;
                     outputs.push((
                         column,
                         Some(attention::of_padding(&placement, None, T::DTYPE).ok()?),
@@ -205,13 +217,7 @@ fn write<'a, 'py, T: Element + Into<i64>>(
                 }
                 Some(copy(cells, label_places.insert(own), pad)?)
             }
-            Plan::Classes => {
-                let mut output = Output::new(name, T::DTYPE, &[table.rows]).ok()?;
-                for (slot, cell) in output.values::<T>().iter_mut().zip(cells) {
-                    *slot = container.number(cell)?;
-                }
-                Some(output)
-            }
+            Plan::Classes => Some(classes::<T>(&column.name, cells, container)?),
             Plan::AllOnes => {
                 container.is_constant(cells, &placement, 1)?.then_some(())?;
                 continue;

@@ -10,7 +10,7 @@ use pyo3::types::PyDict;
 
 use super::attention;
 use super::options::{Labels, PadOptions, Task};
-use super::tokens::Tokens;
+use super::token_lengths::TokenLengths;
 use crate::error::Result;
 use crate::framework::Framework;
 use crate::input::cells::Cells;
@@ -50,7 +50,8 @@ impl<'a, 'py> Job<'a, 'py> {
         let (labels, mut dtypes) = (if is_singular { "label" } else { LABELS }, framework.dtypes());
         // transformers 4.57 gives TensorFlow int64 in every column of a tagged batch.
         let is_tagged = task.labels == Labels::PerToken && !task.has_objective;
-        if is_tagged && table.get(labels).is_some() || options.joining.is_some() && task.is_long {
+        if is_tagged && table.get(labels).is_some() || options.joining.is_some() && task.widens_ids
+        {
             dtypes.int = dtypes.long;
         }
         let concatenates = table.columns.iter().any(|column| options.concatenates(&column.name));
@@ -83,8 +84,8 @@ impl<'a, 'py> Job<'a, 'py> {
         self.options.adds_mask && self.options.joining.is_none() && !is_bare
     }
 
-    pub fn tokens(&self, ids: &mut Cells<'py>) -> Result<Tokens> {
-        let tokens = Tokens::new(ids, 1 + usize::from(self.options.has_features))?;
+    pub fn tokens(&self, ids: &mut Cells<'py>) -> Result<TokenLengths> {
+        let tokens = TokenLengths::new(ids, 1 + usize::from(self.options.has_features))?;
         if self.is_bare || self.task.has_objective || self.options.joining.is_some() {
             ids.require_flat()?;
         }

@@ -37,8 +37,8 @@ impl<'py> Rules<'_, 'py> {
         let (options, task, tokens) = (self.job.options, self.job.task, &self.arrangement.tokens);
         if task.labels == Labels::Compared {
             // An empty list differs from the ids as well as any labels of another length.
-            tokens.unwrap(&mut labels, true)?;
-            if !tokens.aligns(&labels) {
+            tokens.squeeze_batch_axis(&mut labels, true)?;
+            if !tokens.is_aligned(&labels) {
                 return Ok(Planned::Ready(PyList::empty(self.job.py()).into_any()));
             }
         }
@@ -60,7 +60,7 @@ impl<'py> Rules<'_, 'py> {
             return Dense::new(labels, Typing::Classes, placement, Some(pad)).map(Planned::Dense);
         }
 
-        tokens.unwrap(&mut labels, true)?;
+        tokens.squeeze_batch_axis(&mut labels, true)?;
         let are_ids = options.joining.is_some() && task.labels != Labels::PerToken;
         if are_ids {
             labels.require_flat()?;
@@ -71,7 +71,7 @@ impl<'py> Rules<'_, 'py> {
             ""
         };
         let placement = self.arrangement.for_labels(&labels, inputs.attention)?;
-        let placement = placement.map_err(|row| tokens.unaligned(&labels, row, or))?;
+        let placement = placement.map_err(|row| tokens.length_error(&labels, row, or))?;
         let typing = if are_ids { Typing::Exactly(self.job.dtypes.long) } else { Typing::Classes };
         Dense::new(labels, typing, placement, Some(pad)).map(Planned::Dense)
     }
@@ -85,9 +85,9 @@ impl<'py> Rules<'_, 'py> {
         let (options, tokens) = (self.job.options, &self.arrangement.tokens);
         let (expected, pad) = self.expectation(&labels)?;
         let are_integers = labels.kind() == Kind::Int;
-        tokens.unwrap(&mut labels, are_integers)?;
+        tokens.squeeze_batch_axis(&mut labels, are_integers)?;
         let is_guessed = expected == Expected::PerTokenIfAligned;
-        match (tokens.aligns(&labels), labels.is_ragged()) {
+        match (tokens.is_aligned(&labels), labels.is_ragged()) {
             (true, true) => self.notes.has_token_labels = is_guessed && !options.has_token_labels,
             // A flag for each class, in rows that happen to have as many tokens as there are classes.
             (true, false) if is_guessed && !options.has_token_labels && are_flags(&labels) => {
@@ -106,7 +106,7 @@ impl<'py> Rules<'_, 'py> {
                              to pad them on their own",
                             options.prefix, labels.name
                         );
-                        return Err(tokens.unaligned(&labels, row, &or).into());
+                        return Err(tokens.length_error(&labels, row, &or).into());
                     }
                     Err(_) => {}
                 }
@@ -122,7 +122,7 @@ impl<'py> Rules<'_, 'py> {
         let are_single = labels.shapes.iter().all(|shape| shape.depth() == 0);
         // If every document is one token, the labels may as well be the tokens'.
         let may_be_packs = arrangement.may_be_packs || arrangement.has_packs;
-        let may_be_listed = may_be_packs && !arrangement.tokens.aligns(labels);
+        let may_be_listed = may_be_packs && !arrangement.tokens.is_aligned(labels);
         if !are_single && !may_be_listed {
             return Ok(None);
         }
@@ -152,7 +152,7 @@ impl<'py> Rules<'_, 'py> {
         if options.joining.is_some() {
             return Ok(true);
         }
-        if self.job.task.labels == Labels::Decoded || !self.arrangement.tokens.aligns(labels) {
+        if self.job.task.labels == Labels::Decoded || !self.arrangement.tokens.is_aligned(labels) {
             return Ok(false);
         }
         let Some(ids) = ids.filter(|_| options.unpadding.is_some()) else {

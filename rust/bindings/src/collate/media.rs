@@ -15,7 +15,7 @@ use pyo3::types::PyList;
 
 use super::job::Job;
 use super::placed::Placed;
-use super::tokens::{Tokens, sequences};
+use super::token_lengths::{TokenLengths, sequences};
 use crate::error::Result;
 use crate::input::cells::{Cells, Holds};
 use crate::input::copy::{Fault, Leniency, copy};
@@ -56,8 +56,10 @@ pub fn complete_types(table: &mut Table<'_>, ids: usize) -> Result<()> {
         let is_partial =
             |&at: &usize| !table.columns[at].is_complete() && !table.columns[at].is_blank();
         let Some(at) = table.position(name).filter(is_partial) else { continue };
-        let (key, tokens) =
-            (table.columns[at].key.clone(), Tokens::new(&mut table.columns[ids].numbers()?, 1)?);
+        let (key, tokens) = (
+            table.columns[at].key.clone(),
+            TokenLengths::new(&mut table.columns[ids].numbers()?, 1)?,
+        );
         let mut values = table.columns[at].values(table.rows)?;
         for (value, &length) in values.iter_mut().zip(&tokens.lengths) {
             if matches!(value, Value::None) {

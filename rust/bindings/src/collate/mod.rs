@@ -20,4 +20,4 @@ pub mod preference;
 mod prepadded;
 mod rules;
 pub mod stack;
-mod tokens;
+mod token_lengths;

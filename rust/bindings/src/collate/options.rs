@@ -87,7 +87,7 @@ pub struct Task {
     pub label_pad: Scalar,
     pub has_objective: bool,
     pub only: Option<Vec<PyBackedStr>>,
-    pub is_long: bool,
+    pub widens_ids: bool,
     pub keeps_strings: bool,
     pub reports_dropped: bool,
 }
@@ -98,7 +98,7 @@ impl Task {
         label_pad: Scalar::Int(IGNORE),
         has_objective: false,
         only: None,
-        is_long: false,
+        widens_ids: false,
         keeps_strings: false,
         reports_dropped: false,
     };
@@ -115,7 +115,7 @@ named_tuple! {
         label_pad: Bound<'py, PyAny>,
         has_objective: bool,
         only: Option<Vec<PyBackedStr>>,
-        is_long: bool,
+        widens_ids: bool,
         keeps_strings: bool,
         reports_dropped: bool,
     }
@@ -141,7 +141,7 @@ impl<'py> FromPyObject<'_, 'py> for Task {
             label_pad: scalar("label_pad_token_id", &given.label_pad)?,
             has_objective: given.has_objective,
             only: given.only,
-            is_long: given.is_long,
+            widens_ids: given.widens_ids,
             keeps_strings: given.keeps_strings,
             reports_dropped: given.reports_dropped,
         })

@@ -17,7 +17,7 @@ use super::options::{Labels, PadOptions, Task};
 use super::placed::Placed;
 use super::prepadded::Written;
 use super::rules::{Planned, Rules};
-use super::tokens::Tokens;
+use super::token_lengths::TokenLengths;
 use super::{attention, dropped, fast_path, media};
 use crate::error::Result;
 use crate::framework::Framework;
@@ -42,15 +42,15 @@ pub fn place<'py>(
         media::complete_types(&mut table, at)?;
     }
     let mut ids = table.columns[at].numbers()?;
-    let (entries, before) = job.entries(&table, Some(at))?;
+    let (entries, ids_index) = job.entries(&table, Some(at))?;
     let tokens = job.tokens(&mut ids)?;
-    let is_lost = |column: &&Column<'py>| {
+    let is_dropped = |column: &&Column<'py>| {
         !job.keeps(column) && column.name != ids.name && dropped::matters(column, &tokens)
     };
-    let lost = table.columns.iter().filter(|_| task.reports_dropped).filter(is_lost);
-    let lost = lost.map(|column| column.name.clone()).collect();
-    let mut placed = job.run(entries, Some((before, ids)), tokens)?;
-    placed.notes.dropped = lost;
+    let dropped = table.columns.iter().filter(|_| task.reports_dropped).filter(is_dropped);
+    let dropped = dropped.map(|column| column.name.clone()).collect();
+    let mut placed = job.run(entries, Some((ids_index, ids)), tokens)?;
+    placed.notes.dropped = dropped;
     if job.reads_packs() && !placed.has_packs {
         placed.notes.unread_boundaries = dropped::unread_boundaries(&table);
     }
@@ -58,7 +58,7 @@ pub fn place<'py>(
     Ok(placed)
 }
 
-/// Places columns whose ids are elsewhere and have these `lengths`, or that belong to no ids.
+/// Pads columns without their ids. `lengths` gives each row's number of tokens, if it has any.
 #[pyfunction]
 pub fn place_without_ids<'py>(
     rows: &Bound<'py, PyAny>,
@@ -69,8 +69,8 @@ pub fn place_without_ids<'py>(
 ) -> Result<Placed> {
     let table = Table::read(rows, options.naming())?;
     let tokens = match lengths.filter(|lengths| lengths.len() == table.rows) {
-        Some(lengths) => Tokens::of_lengths(Some(options.ids.to_string()), lengths)?,
-        None => Tokens::of_lengths(None, try_zeros(table.rows)?)?,
+        Some(lengths) => TokenLengths::of_lengths(Some(options.ids.to_string()), lengths)?,
+        None => TokenLengths::of_lengths(None, try_zeros(table.rows)?)?,
     };
     let job = Job::new(&table, &options, &task, framework);
     let mut placed = job.run(job.entries(&table, None)?.0, None, tokens)?;
@@ -96,14 +96,14 @@ impl<'py> Job<'_, 'py> {
         &self,
         mut entries: Vec<Entry<'py>>,
         ids: Option<(usize, Cells<'py>)>,
-        tokens: Tokens,
+        tokens: TokenLengths,
     ) -> Result<Placed> {
         let joins = self.options.joining.is_some();
         let mut mask = take(&mut entries, ATTENTION);
         let square =
             mask.take_if(|(_, mask)| !joins && tokens.is_flat && attention::is_square(mask));
         let mut mask =
-            mask.map(|(at, mask)| Result::Ok((at, tokens.aligned(mask)?))).transpose()?;
+            mask.map(|(at, mask)| Result::Ok((at, tokens.require_aligned(mask)?))).transpose()?;
         let mut marking = |name| self.reads_packs().then(|| take(&mut entries, name)).flatten();
         let (mut lengths, mut positions) = (marking(SEQ_LENGTHS), marking(POSITIONS));
         if let Some((_, lengths)) = &mut lengths {
@@ -114,10 +114,11 @@ impl<'py> Job<'_, 'py> {
                 .map(|(at, cells)| Result::Ok((at, tokens.per_token(cells)?)))
                 .transpose()?;
         } else if let Some((_, positions)) = &mut positions {
-            tokens.unwrap(positions, true)?;
+            tokens.squeeze_batch_axis(positions, true)?;
         }
-        // Positions of several axes, as some models have, mark no documents.
-        let are_marks = |cells: &&Cells<'_>| tokens.aligns(cells) && cells.require_flat().is_ok();
+        // `position_ids` with several axes, as for M-RoPE, are not used to find the documents.
+        let are_marks =
+            |cells: &&Cells<'_>| tokens.is_aligned(cells) && cells.require_flat().is_ok();
         let marks = MarkColumns {
             attention: cells_of(mask.as_ref()),
             lengths: cells_of(lengths.as_ref()),
@@ -130,7 +131,7 @@ impl<'py> Job<'_, 'py> {
         let inputs = Inputs { ids: cells_of(ids.as_ref()), attention: marks.attention };
         let arrangement = Arrangement::new(self.options, inputs.ids, tokens, &marks)?;
         if joins
-            && self.task.is_long
+            && self.task.widens_ids
             && arrangement.placement.pieces().iter().all(|piece| piece.take.is_empty())
         {
             return Err(Error::column(
@@ -141,18 +142,19 @@ impl<'py> Job<'_, 'py> {
         }
         let is_mask_replaced = marks.has_numbered_mask && arrangement.has_packs;
         let mut placed = Placed::of(self.py(), arrangement.placement.clone());
-        (placed.has_own_mask, placed.has_packs) = (mask.is_some(), arrangement.has_packs);
-        placed.has_plain_mask = mask.is_none() && square.is_none();
+        (placed.rows_have_mask, placed.has_packs) = (mask.is_some(), arrangement.has_packs);
+        placed.mask_hides_only_padding = mask.is_none() && square.is_none();
         placed.shares_lines = joins || arrangement.has_packs && marks.has_square_mask;
 
         let mut rules = Rules::new(self, &arrangement, inputs.ids);
         let (keys, mut plans) = self.plan(&mut rules, entries, inputs, &mut placed.ragged)?;
-        let mut checked =
-            Checked { ids: ids.as_ref().map(|(at, _)| *at), attention: None, square: None };
+        let mut to_check =
+            ColumnsToCheck { ids: ids.as_ref().map(|(at, _)| *at), attention: None, square: None };
         if let Some((at, ids)) = ids {
             plans[at] = Some(Planned::Dense(rules.ids(ids)?));
         }
-        // A packed layout makes its own of the columns that marked the documents.
+        // `seq_lengths` is dropped, and so are `position_ids` when joining: the packed layout adds
+        // new boundaries.
         if let Some((at, _)) = lengths {
             plans[at] = None;
         }
@@ -167,19 +169,19 @@ impl<'py> Job<'_, 'py> {
             plans[at] = Some(Planned::Ready(flags.finish(self.py())?));
         }
         if let Some((at, mask)) = mask {
-            (plans[at], checked.attention) =
+            (plans[at], to_check.attention) =
                 ((!joins).then(|| rules.column(mask)).transpose()?, Some(at));
         }
         let mut moved = None;
         if let Some((at, mask)) = square {
-            // transformers sets a mask of arrays aside, and puts it back last.
-            (moved, checked.square) = (mask.is_array(0).then_some(at), Some(at));
+            // As in transformers, a square mask that was given as arrays becomes the last column.
+            (moved, to_check.square) = (mask.is_array(0).then_some(at), Some(at));
             let plan =
                 || attention::stack_square(mask, arrangement.placement.width()).map(Planned::Dense);
             plans[at] = self.task.keeps(ATTENTION).then(plan).transpose()?;
         }
         placed.notes = rules.notes;
-        self.write(&keys, plans, &checked, &mut placed)?;
+        self.write(&keys, plans, &to_check, &mut placed)?;
         let columns = placed.columns.bind(self.py());
         if let Some(key) = moved.map(|at| &keys[at])
             && let Some(mask) = columns.get_item(key)?
@@ -247,7 +249,7 @@ impl<'py> Job<'_, 'py> {
         &self,
         keys: &[Bound<'py, PyAny>],
         mut plans: Plans<'py>,
-        checked: &Checked,
+        to_check: &ColumnsToCheck,
         placed: &mut Placed,
     ) -> Result<()> {
         let mut outputs: Vec<Option<Output>> = Vec::with_capacity(plans.len());
@@ -269,7 +271,7 @@ impl<'py> Job<'_, 'py> {
             outputs.push(Some(dense.write(self.dtypes)?));
         }
         if let Some(placement) = &placed.placement {
-            if let Some((shifted, ids)) = shifted.zip(checked.ids)
+            if let Some((shifted, ids)) = shifted.zip(to_check.ids)
                 && let Ok([Some(shifted), Some(ids)]) = outputs.get_disjoint_mut([shifted, ids])
             {
                 keep_within_documents(shifted, ids, placement);
@@ -279,12 +281,12 @@ impl<'py> Job<'_, 'py> {
                 labels.as_ref().and_then(|(at, places)| Some((output(Some(*at))?, &**places)));
             let written = Written {
                 placement,
-                ids: output(checked.ids),
-                attention: output(checked.attention),
+                ids: output(to_check.ids),
+                attention: output(to_check.attention),
                 labels,
             };
             written.inspect(self.options.pad_token_id(), self.task, &mut placed.notes);
-            if let Some(mask) = output(checked.square) {
+            if let Some(mask) = output(to_check.square) {
                 placed.notes.attended = None;
                 attention::check_square(mask, placement)?;
             }
@@ -301,7 +303,7 @@ impl<'py> Job<'_, 'py> {
     }
 }
 
-/// `shift_labels` that were made for a whole pack teach each document the first token of the next.
+/// Hides the `shift_labels` at which a document would predict the next one's first token.
 fn keep_within_documents(shifted: &mut Output, ids: &Output, placement: &Placement) {
     if shifted.size() != ids.size() {
         return;
@@ -315,8 +317,8 @@ fn keep_within_documents(shifted: &mut Output, ids: &Output, placement: &Placeme
 /// One for each entry. `None` leaves the column out.
 type Plans<'py> = Vec<Option<Planned<'py>>>;
 
-/// Which of the entries have a part in the checks after writing.
-struct Checked {
+/// The indices of the columns that are checked after writing.
+struct ColumnsToCheck {
     ids: Option<usize>,
     attention: Option<usize>,
     square: Option<usize>,

@@ -31,10 +31,10 @@ pub struct Placed {
     pub placement: Option<Arc<Placement>>,
     pub notes: Notes,
     #[pyo3(get)]
-    pub has_own_mask: bool,
+    pub rows_have_mask: bool,
     /// Whether the attention mask hides nothing but the padding that `placement` has, so that an
     /// objective need not read it.
-    pub has_plain_mask: bool,
+    pub mask_hides_only_padding: bool,
     #[pyo3(get)]
     pub has_packs: bool,
     #[pyo3(get)]
@@ -62,8 +62,8 @@ impl Placed {
             columns,
             placement: None,
             notes: Notes::default(),
-            has_own_mask: false,
-            has_plain_mask: false,
+            rows_have_mask: false,
+            mask_hides_only_padding: false,
             has_packs: false,
             shares_lines: false,
             took_fast_path: false,
@@ -76,7 +76,7 @@ impl Placed {
     pub fn with_columns(&self, columns: Py<PyDict>) -> Self {
         let (placement, notes) = (self.placement.clone(), self.notes.clone());
         let (ragged, entries) = (self.ragged.clone(), self.entries.clone());
-        Self { columns, placement, notes, ragged, entries, has_plain_mask: false, ..*self }
+        Self { columns, placement, notes, ragged, entries, mask_hides_only_padding: false, ..*self }
     }
 
     #[getter]

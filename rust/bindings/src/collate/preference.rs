@@ -15,7 +15,7 @@ use super::attention::paint;
 use super::options::{Task, Truncation};
 use super::placed::Placed;
 use super::prepadded::Written;
-use super::tokens::{optional, sequences};
+use super::token_lengths::{optional, sequences};
 use crate::error::Result;
 use crate::framework::Framework;
 use crate::input::cells::Cells;

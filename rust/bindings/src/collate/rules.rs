@@ -97,10 +97,10 @@ impl<'a, 'py> Rules<'a, 'py> {
             framework.owns(leaf) && matches!(leaf, Leaf::Array(d) | Leaf::Tensor(d) if is_signed(d))
         };
         match (task.has_objective, is_bare) {
-            _ if self.joins() && task.is_long => Typing::Exactly(dtypes.long),
+            _ if self.joins() && task.widens_ids => Typing::Exactly(dtypes.long),
             (false, _) => self.tokenizer_typing(ids),
             (true, true) if ids.leaves.iter().all(keeps) => Typing::Keep,
-            (true, false) if !task.is_long => Typing::Exactly(dtypes.int),
+            (true, false) if !task.widens_ids => Typing::Exactly(dtypes.int),
             (true, _) => Typing::Exactly(dtypes.long),
         }
     }
@@ -159,12 +159,12 @@ impl<'a, 'py> Rules<'a, 'py> {
             || role == Some(Role::Labels) && cells.kind() == Kind::Int;
         if self.job.framework == Framework::Torch
             && self.typing == Typing::Listed
-            && !tokens.aligns(&cells)
+            && !tokens.is_aligned(&cells)
         {
             cells.squeeze_tensors()?;
         }
-        tokens.unwrap(&mut cells, is_known)?;
-        let is_aligned = tokens.aligns(&cells) && role != Some(Role::Positions);
+        tokens.squeeze_batch_axis(&mut cells, is_known)?;
+        let is_aligned = tokens.is_aligned(&cells) && role != Some(Role::Positions);
         if expected == Expected::Padded && !is_aligned && cells.is_ragged() {
             cells.squeeze(|row, shape| tokens.is_wrapped[row] && shape.depth() > 1)?;
         }
@@ -218,7 +218,7 @@ impl<'a, 'py> Rules<'a, 'py> {
         match first_unaligned(&cells.shapes, &tokens.lengths) {
             Some(row) if has_tokens && lacks_width(cells, width) => {
                 let or = format!(", or {}", self.advice(&cells.name));
-                Err(tokens.unaligned(cells, row, &or).into())
+                Err(tokens.length_error(cells, row, &or).into())
             }
             _ => Ok(()),
         }

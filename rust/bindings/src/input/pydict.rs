@@ -7,10 +7,10 @@ use pyo3::prelude::*;
 use pyo3::sync::critical_section::with_critical_section;
 use pyo3::types::PyDict;
 
-/// Adds the row's values to `columns` for as long as its keys are the very objects in `keys`, and
-/// returns how many were. A tokenizer's rows all share their keys, and so do a dataset's.
+/// Appends the row's values to `columns` while its keys match `keys` by identity, in order, and
+/// returns the number appended. A tokenizer's rows all share their keys, and so do a dataset's.
 ///
-/// PyO3's iterator would panic if another thread changed the row.
+/// It uses `PyDict_Next`, because PyO3's iterator would panic if another thread changed the row.
 #[inline(always)]
 pub fn take_in_order<'py>(
     row: &Bound<'py, PyDict>,

@@ -84,7 +84,7 @@ impl<'py, T: Id> View<'py, T> {
         let key = intern!(py, ATTENTION);
         let is_flat =
             |mask: Bound<'_, PyAny>| mask.cast::<PyUntypedArray>().is_ok_and(|m| m.ndim() == 2);
-        if !placed.has_plain_mask && view.columns.get_item(key)?.is_some_and(is_flat) {
+        if !placed.mask_hides_only_padding && view.columns.get_item(key)?.is_some_and(is_flat) {
             view.attention = view.column(key)?;
         }
         Ok(Some(view))

@@ -9,8 +9,8 @@ use crate::Result;
 /// What shows that a reply is over: a marker of another role, or words after an EOS.
 pub struct OtherTurns {
     markers: Vec<Text>,
-    /// For each id, whether it may be part of a marker. Other tokens cost the search one look-up.
-    is_suspect: Vec<bool>,
+    /// For each id, whether it may be part of a marker. The search skips other ids with one look-up.
+    may_be_in_marker: Vec<bool>,
     /// For each id, whether it is text with a letter or a digit, and no special token.
     is_word: Vec<bool>,
 }
@@ -19,27 +19,34 @@ impl OtherTurns {
     pub fn new(spelling: &Arc<Spelling>, markers: &[&[u8]], special: &[usize]) -> Result<Self> {
         let markers = markers.iter().map(|bytes| Text::new(spelling.clone(), bytes));
         let markers = markers.collect::<Result<Vec<_>>>()?;
-        let has_word = |token: &[u8]| token.iter().any(u8::is_ascii_alphanumeric);
+        let has_word = |token: &[u8]| {
+            token.utf8_chunks().any(|chunk| chunk.valid().chars().any(char::is_alphanumeric))
+        };
         let mut is_word: Vec<bool> = spelling.tokens().map(has_word).collect();
         for &id in special {
             if let Some(flag) = is_word.get_mut(id) {
                 *flag = false;
             }
         }
-        let is_suspect = |id| markers.iter().any(|marker: &Text| marker.has_anchor[id]);
-        Ok(Self { is_suspect: (0..is_word.len()).map(is_suspect).collect(), markers, is_word })
+        let may_be_in_marker = |id| markers.iter().any(|marker: &Text| marker.has_anchor[id]);
+        Ok(Self {
+            may_be_in_marker: (0..is_word.len()).map(may_be_in_marker).collect(),
+            markers,
+            is_word,
+        })
     }
 
     /// Where the first such turn begins among a document's labels.
     ///
-    /// A marker with no label after it is none: some models end a reply with the next role's token.
+    /// A marker counts only if a label follows it, since some models end a reply with the next
+    /// role's token.
     pub fn find<T: Token>(&self, labels: &[T], eos: Option<T>, ignore: T) -> Option<usize> {
         let holds = |table: &[bool], label: T| table.get(label.index()) == Some(&true);
-        let is_suspect =
-            |&at: &usize| Some(labels[at]) == eos || holds(&self.is_suspect, labels[at]);
+        let may_be_in_marker =
+            |&at: &usize| Some(labels[at]) == eos || holds(&self.may_be_in_marker, labels[at]);
         // The search for words after an EOS never reads a label twice.
         let mut searched = 0;
-        (0..labels.len()).filter(is_suspect).find_map(|at| {
+        (0..labels.len()).filter(may_be_in_marker).find_map(|at| {
             if Some(labels[at]) == eos && at >= searched {
                 let rest = labels[at..].iter().take_while(|&&label| label != ignore);
                 searched = at + rest.clone().count();

@@ -23,7 +23,7 @@ from fastcollate.collators.shared.turns import other_turns
 Template = str | Sequence[int]
 
 _PADDED = Task("replaced", has_objective=True)
-_PACKED = _PADDED._replace(is_long=True)
+_PACKED = _PADDED._replace(widens_ids=True)
 # `padding_free=True` gives trl's batch, which has no other column of the rows.
 _PADDING_FREE = _PACKED._replace(only=(), reports_dropped=True)
 _FOR_FLASH_ATTENTION = Packed(return_flash_attn_kwargs=True)
@@ -85,17 +85,19 @@ class DataCollatorForCompletionOnlyLM(ObjectiveCollator):
         tokenizer = self.tokenizer
         return self._cached("speller", tokenizer, lambda: Speller(tokenizer), Speller.is_outdated)
 
-    def _packed(self) -> Packed | None:
+    def _packed_layout(self) -> Packed | None:
         if self.layout is not None:
             return checked(self.layout)
         return _FOR_FLASH_ATTENTION if self.padding_free else None
 
     def _collator_spec(self) -> CollatorSpec:
         spec = replace(super()._collator_spec(), objective="causal")
-        return replace(spec, width=LONGEST) if self._packed() is _FOR_FLASH_ATTENTION else spec
+        return (
+            replace(spec, width=LONGEST) if self._packed_layout() is _FOR_FLASH_ATTENTION else spec
+        )
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
-        options, layout = self._pad_options(self.pad_values), self._packed()
+        options, layout = self._pad_options(self.pad_values), self._packed_layout()
         task = _PADDED if layout is None else _PACKED
         if layout is _FOR_FLASH_ATTENTION:
             options, task = options._replace(width=LONGEST), _PADDING_FREE

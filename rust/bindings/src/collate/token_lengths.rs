@@ -1,4 +1,4 @@
-//! The ids of a batch, which every other column is measured against.
+//! Each row's number of tokens, which the other per-token columns must match.
 
 use fastcollate_core::Error;
 use fastcollate_core::error::try_collect;
@@ -8,13 +8,13 @@ use crate::error::Result;
 use crate::input::cells::Cells;
 use crate::input::table::Table;
 
-pub struct Tokens {
+pub struct TokenLengths {
     /// `None` if the rows have no ids.
     name: Option<String>,
     pub lengths: Vec<usize>,
     /// The rows whose ids came as (1, n), as from `tokenizer(text, return_tensors="pt")`.
     pub is_wrapped: Vec<bool>,
-    /// Whether an id is one number, and not a sequence itself.
+    /// Whether each id is one number or one frame of features, and not a sequence of ids.
     pub is_flat: bool,
 }
 
@@ -27,14 +27,14 @@ pub fn optional<'py>(table: &Table<'py>, name: &str) -> Result<Option<Cells<'py>
 }
 
 /// A column that must have one sequence in each row, and its lengths.
-pub fn sequences<'py>(table: &Table<'py>, name: &str) -> Result<(Cells<'py>, Tokens)> {
+pub fn sequences<'py>(table: &Table<'py>, name: &str) -> Result<(Cells<'py>, TokenLengths)> {
     let mut cells = table.columns[table.require(name)?].numbers()?;
-    let tokens = Tokens::new(&mut cells, 1)?;
+    let tokens = TokenLengths::new(&mut cells, 1)?;
     cells.require_flat()?;
     Ok((cells, tokens))
 }
 
-impl Tokens {
+impl TokenLengths {
     /// A row's ids have `axes` dimensions: one, or two for frames of features.
     pub fn new(ids: &mut Cells<'_>, axes: usize) -> Result<Self> {
         let is_wrapped = ids.shapes.iter().map(|s| s.depth() == axes + 1 && s.length() == 1);
@@ -60,34 +60,38 @@ impl Tokens {
 
     /// Drops the first axis of cells of shape (1, n, ...), where the ids had it too, or anywhere
     /// in a column that is known to be per token.
-    pub fn unwrap(&self, cells: &mut Cells<'_>, is_known: bool) -> Result<()> {
+    pub fn squeeze_batch_axis(&self, cells: &mut Cells<'_>, is_per_token: bool) -> Result<()> {
         cells.squeeze(|row, shape| {
             let fits = shape.depth() > 1 && shape.dim(1) == self.lengths[row];
-            fits && (self.is_wrapped[row] || is_known && shape.depth() == 2 && self.is_flat)
+            fits && (self.is_wrapped[row] || is_per_token && shape.depth() == 2 && self.is_flat)
         })
     }
 
-    pub fn aligns(&self, cells: &Cells<'_>) -> bool {
+    pub fn is_aligned(&self, cells: &Cells<'_>) -> bool {
         first_unaligned(&cells.shapes, &self.lengths).is_none()
     }
 
     /// Refuses a column that does not have one item for each token.
-    pub fn aligned<'py>(&self, mut cells: Cells<'py>) -> Result<Cells<'py>> {
-        self.unwrap(&mut cells, true)?;
+    pub fn require_aligned<'py>(&self, mut cells: Cells<'py>) -> Result<Cells<'py>> {
+        self.squeeze_batch_axis(&mut cells, true)?;
         match first_unaligned(&cells.shapes, &self.lengths) {
-            Some(row) => Err(self.unaligned(&cells, row, "").into()),
+            Some(row) => Err(self.length_error(&cells, row, "").into()),
             None => Ok(cells),
         }
     }
 
     /// Refuses a column that does not have one number for each token.
     pub fn per_token<'py>(&self, cells: Cells<'py>) -> Result<Cells<'py>> {
-        let cells = self.aligned(cells)?;
+        let cells = self.require_aligned(cells)?;
         cells.require_flat().map(|()| cells)
     }
 
-    pub fn unaligned(&self, cells: &Cells<'_>, row: usize, or: &str) -> Error {
+    pub fn length_error(&self, cells: &Cells<'_>, row: usize, more_advice: &str) -> Error {
         let (found, length, ids) = (cells.shapes[row], self.lengths[row], self.name());
-        Error::cell(row, &cells.name, format!("{found} for {length} {ids}; align them{or}"))
+        Error::cell(
+            row,
+            &cells.name,
+            format!("{found} for {length} {ids}; align them{more_advice}"),
+        )
     }
 }

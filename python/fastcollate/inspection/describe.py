@@ -25,8 +25,8 @@ from fastcollate.data.sources.source import Numbers, Source
 from fastcollate.inspection import isolation
 from fastcollate.inspection.costs import calls, costs_of
 from fastcollate.inspection.description import Description
+from fastcollate.inspection.description_text import PERCENTILES
 from fastcollate.inspection.detokenizer import Decoder, tokenizer_in
-from fastcollate.inspection.printing import PERCENTILES
 from fastcollate.inspection.sequences import LABELLED, LAST_LABEL, TOKENS, LabelKind
 from fastcollate.inspection.survey import LIMIT, UNPADDED, Survey
 

@@ -1,5 +1,6 @@
 //! Finds the documents, the padding and the labels in a finished batch, whoever collated it.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use crate::error::try_push;
@@ -12,11 +13,11 @@ pub struct Batch<'a> {
     pub lines: usize,
     pub width: usize,
     pub ids: &'a [i64],
-    /// 0 is padding. A document begins where another number does.
+    /// 0 is padding. A new document begins where the nonzero value changes.
     pub mask: Option<&'a [i64]>,
     /// A document begins where a position is no greater than the one before.
     pub positions: Option<&'a [i64]>,
-    /// A negative one is no label.
+    /// A negative label means that the token has none.
     pub labels: Option<&'a [i64]>,
 }
 
@@ -32,7 +33,7 @@ pub struct SpecialIds {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Document {
     pub line: usize,
-    /// Its columns, from its first token to its last. The mask may hide some between them.
+    /// Its positions, from its first token to its last. The mask may hide some between them.
     pub span: Range<usize>,
     pub tokens: usize,
     pub labelled: usize,
@@ -48,7 +49,7 @@ pub struct Contents {
     pub labels: LabelCounts,
 }
 
-/// These show what the labels are for.
+/// Counts from which the batch's objective is inferred.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct LabelCounts {
     pub all: usize,
@@ -84,7 +85,7 @@ impl<'a> Batch<'a> {
         }
     }
 
-    /// The columns of a single line that are left without the padding at its edges.
+    /// The positions of a single line, without the padding at its edges.
     #[inline(always)]
     fn unpadded(&self, pad: Option<i64>) -> Range<usize> {
         let is_unlabelled = |at: usize| self.labels.is_none_or(|labels| labels[at] < 0);
@@ -98,7 +99,8 @@ impl<'a> Batch<'a> {
             span.start = span.clone().take_while(|&at| is_pad(at)).count();
             return span;
         }
-        // What fills a packed line looks like further documents of one id, without labels.
+        // A pack's padding looks like one more document, of one repeated id and with no labels. It
+        // is trimmed if that id is the pad id, or the 0 of collators that have no tokenizer.
         let Some(last) = span.clone().next_back() else { return span };
         let is_filler = |&at: &usize| self.ids[at] == self.ids[last] && is_unlabelled(at);
         let run = span.clone().rev().take_while(is_filler).last().unwrap_or(span.end);
@@ -114,7 +116,7 @@ impl<'a> Batch<'a> {
             || self.positions.is_some_and(|positions| positions[at] <= positions[before])
     }
 
-    /// The same as asking `begins` of every column, but vectorized.
+    /// The same as asking `begins` of every position, but vectorized.
     #[inline(always)]
     fn is_one_document(&self, span: &Range<usize>) -> bool {
         let pairs = |column: &'a [i64]| column[span.clone()].iter().zip(&column[span.start + 1..]);
@@ -178,10 +180,19 @@ impl Contents {
 }
 
 fn shared_tokens(batch: &Batch<'_>, documents: &[Document]) -> usize {
-    let ids = |one: &Document| &batch.ids[one.line * batch.width + one.span.start..][..one.tokens];
+    let ids = |one: &Document| {
+        let line = batch.line(one.line);
+        match line.mask.filter(|_| one.tokens < one.span.len()) {
+            None => Cow::Borrowed(&line.ids[one.span.clone()]),
+            Some(mask) => {
+                one.span.clone().filter(|&at| mask[at] != 0).map(|at| line.ids[at]).collect()
+            }
+        }
+    };
     let mut sorted: Vec<_> = documents.iter().map(ids).collect();
     // In sorted order, a document shares no more with any earlier one than with the one before it.
     sorted.sort_unstable();
-    let common = |pair: &[&[i64]]| pair[0].iter().zip(pair[1]).take_while(|(a, b)| a == b).count();
+    let common =
+        |pair: &[Cow<[i64]>]| pair[0].iter().zip(&*pair[1]).take_while(|(a, b)| a == b).count();
     sorted.windows(2).map(common).sum()
 }
