@@ -1,1 +1,1 @@
-"""What a torch model is and how to run it without effects, for `check_packing` and `compact`."""
+"""Inspects torch models and runs them without side effects, for `check_packing` and `compact`."""

@@ -22,7 +22,7 @@ def is_causal(stack: Module, model: Module) -> bool:
 def behaves_causally(
     run: Callable[[Mapping[str, Tensor]], Tensor], token: Tensor, other: Tensor, tolerance: float
 ) -> bool:
-    """The same question by experiment, for any torch model: does a token ignore the next one?
+    """Tests whether any torch model is causal: a token's output must ignore the next token.
 
     `run` gives the model's output for each token. `token` and `other` are ids of shape (1, 1).
     """

@@ -26,7 +26,7 @@ _CONTAINERS = ("_modules", "_buffers", *HOOKS)
 # Buffers of these types are masks or quantized weights: large, and never written.
 _CONSTANT = (torch.bool, torch.int8, torch.uint8, torch.int32)
 _LIBRARIES = ("torch.", "transformers.", "peft.")
-# A second thread would take the first one's changes for what it must restore.
+# Without the lock, a second thread would save the first one's changes as the state to restore.
 _lock = threading.RLock()
 
 
@@ -38,10 +38,11 @@ def dry_run(
     keeps_hooks: bool = False,
     adds_checkpoints: bool = False,
 ) -> Iterator[None]:
-    """Afterwards the generators, the buffers, the modules and their settings are as they were.
+    """Lets the block run the models, and restores their buffers, modules, settings and RNG state.
 
-    Evaluation mode would also turn dropout off, but it would hide what couples the rows in
-    training, such as batch norm, and it would turn off gradient checkpointing.
+    By default, dropout and users' hooks are off in the block. Evaluation mode would also turn
+    dropout off, but it would hide what couples the rows in training, such as batch norm, and it
+    would turn off gradient checkpointing.
     """
     modules = list(dict.fromkeys(module for model in all_models for module in model.modules()))
     configs = [module.config for module in modules if hasattr(type(module), "config_class")]
@@ -63,15 +64,15 @@ def dry_run(
 def without_effects(
     model: Module, *, evaluates: bool = False, is_compiled: bool = False
 ) -> Iterator[None]:
-    """A dry run with no gradients, for a check. `evaluates` keeps hooks, in evaluation mode."""
+    """A dry run with no gradients, for a check. `evaluates` sets eval mode and keeps the hooks."""
     with ExitStack() as scope:
         scope.enter_context(dry_run([model], keeps_dropout=evaluates, keeps_hooks=evaluates))
         scope.enter_context(torch.no_grad())
-        # Autocast would give the real call the weights that it has cast without a gradient.
+        # Autocast caches the weights that it casts here, and the real call would get no gradient.
         scope.callback(torch.clear_autocast_cache)
         if is_compiled:
             scope.enter_context(torch.compiler.set_stance("force_eager"))
-        # A module's own `eval` may change its weights, as some LoRA layers' do.
+        # `eval()` is not called, since an override may change weights, as some LoRA layers' does.
         for module in model.modules() if evaluates else ():
             module.training = False
         yield
@@ -79,7 +80,7 @@ def without_effects(
 
 @contextmanager
 def keeping_generators(device: torch.device) -> Iterator[None]:
-    """Puts back the global generators of Python, NumPy, the CPU and this device."""
+    """Restores the global RNG state of Python, NumPy, the CPU and this device afterwards."""
     pythons, numpys = random.getstate(), np.random.get_state()
     devices, kind = ([], "cuda") if device.type in ("cpu", "meta") else ([device], device.type)
     try:
@@ -122,7 +123,10 @@ def _restoring(modules: list[Module], owners: list[object]) -> Iterator[None]:
 
 
 def _use_plain_checkpoints(module: Module, adds_checkpoints: bool) -> None:
-    """A reentrant checkpoint warns if there is no gradient, and needs one for its inputs."""
+    """Makes the module's gradient checkpointing non-reentrant, and turns it on if asked to.
+
+    A reentrant checkpoint warns if there is no gradient, and needs one for its inputs.
+    """
     if adds_checkpoints and hasattr(module, _IS_CHECKPOINTED):
         vars(module)[_IS_CHECKPOINTED] = True
     if vars(module).get(_IS_CHECKPOINTED):
@@ -130,7 +134,7 @@ def _use_plain_checkpoints(module: Module, adds_checkpoints: bool) -> None:
 
 
 def _restore(changed: dict[Any, Any], saved: dict[Any, Any]) -> None:
-    """No key that stays is missing meanwhile, since another thread may be using the model."""
+    """Restores a dict in place, without clearing it: another thread may be using the model."""
     for key in changed.keys() - saved.keys():
         del changed[key]
     changed.update(saved)
@@ -140,7 +144,10 @@ def _restore(changed: dict[Any, Any], saved: dict[Any, Any]) -> None:
 
 
 def needs_one_part(model: Module) -> bool:
-    """DDP can't take a weight's gradient from several reentrant checkpoints in one pass."""
+    """Whether each layer may run only once in a forward pass: under DDP with reentrant checkpoints.
+
+    DDP can't take a weight's gradient from several reentrant checkpoints in one pass.
+    """
     for module in model.modules() if isinstance(model, DistributedDataParallel) else ():
         if vars(module).get(_IS_CHECKPOINTED) and _CHECKPOINT in vars(module):
             options = getattr(vars(module)[_CHECKPOINT], "keywords", {})

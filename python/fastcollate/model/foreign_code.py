@@ -13,8 +13,8 @@ from fastcollate.model.intercept import own_forward
 from fastcollate.model.structure import defining_module
 
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-# Their hooks and patches record outputs that we put back, move, cast or shard weights, or
-# swap kernels.
+# Hooks and patches from these modules are safe with `compact`. They record outputs that we scatter
+# back, or move, cast or shard weights, or swap kernels.
 _HARMLESS = (
     "transformers.utils.",
     "transformers.modeling_",
@@ -35,7 +35,7 @@ _HARMLESS = (
 
 
 class ForeignCode(NamedTuple):
-    """The first module of each kind that a user has hooked or patched, by name."""
+    """The names of the first inner module and the first embedding that a user hooked or patched."""
 
     # Such code would see the unique tokens in place of the rows, or the outputs at padding.
     inner: str | None
@@ -78,7 +78,10 @@ def dropout_rates(holder: object) -> list[str]:
 
 
 def has_dropout(model: Module) -> bool:
-    """A few attention layers have no rate of their own, and read the config's."""
+    """Whether a module in training mode has dropout, itself or in its config.
+
+    A few attention layers store no rate, and read the config's.
+    """
     training = [part for part in model.modules() if part.training]
     configs = (vars(part).get("config") for part in training)
     is_in_config = any(getattr(config, "attention_dropout", 0) for config in configs)

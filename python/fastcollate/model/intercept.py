@@ -1,4 +1,4 @@
-"""Puts our code round a module's `forward`, for one thread and for a while.
+"""Temporarily wraps a module's `forward` in a handler, for the current thread only.
 
 Hooks would not do. They run in every thread, a copy of the model keeps them, a direct call of
 `forward` misses them, and Dynamo doesn't notice those that are added after it has compiled.
@@ -36,13 +36,16 @@ Steps: TypeAlias = Generator[Call, Any, Any]
 Handler: TypeAlias = Callable[[Call], Steps]
 
 _lock = threading.Lock()
-# By the id of the dict that holds the function, and its key there.
+# The active patches, by the `id` of the dict that holds the function and its key there.
 _patches: dict[tuple[int, str], _Patch] = {}
 
 
 @contextmanager
 def intercepting(handlers: Mapping[Module, Handler]) -> Iterator[None]:
-    """Of several handlers for one module, the latest is used."""
+    """Within the block, each module's `forward` goes through its handler.
+
+    Of several handlers for one module, the latest is used.
+    """
     with ExitStack() as installed:
         for module, handler in handlers.items():
             installed.enter_context(
@@ -59,7 +62,10 @@ def replacing(
     handler: Handler,
     owner: Module | None = None,
 ) -> Iterator[None]:
-    """Meanwhile `holder[name]` is `function`, but this thread's calls go through the handler."""
+    """Within the block, this thread's calls of `holder[name]` go through the handler.
+
+    Other threads' calls go straight to `function`.
+    """
     key, entry = (id(holder), name), (threading.get_ident(), handler)
     with _lock:
         if key not in _patches:
@@ -79,14 +85,15 @@ def own_forward(module: Module) -> Callable[..., Any] | None:
     """The `forward` that someone else has set on this very object, if any."""
     patch = _patches.get((id(vars(module)), "forward"))
     forward = (vars(module) if patch is None else patch.replaced).get("forward")
-    # transformers 4 records outputs by patching, and then sets the class's own on the object.
+    # transformers 4 records outputs by patching `forward`, and then leaves the class's method set
+    # on the object. That is no patch.
     return None if getattr(forward, "__func__", None) is type(module).forward else forward
 
 
 def restore_attributes(owner: object, saved: Mapping[str, Any]) -> None:
-    """Puts back what was in `vars(owner)`, but for our patches, which other threads may be using.
+    """Restores `vars(owner)`, except for our patches, which other threads may be using.
 
-    No attribute that stays is missing meanwhile.
+    The dict is not cleared first, so no attribute that stays is ever missing.
     """
     attributes = vars(owner)
     with _lock:

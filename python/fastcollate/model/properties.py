@@ -20,7 +20,7 @@ _WINDOWS = ("sliding_window", "local_attention", "attention_chunk_size", "window
 
 @contextmanager
 def autocast_of(trainer: Trainer) -> Iterator[None]:
-    """On a CPU, transformers 4 has an autocast of its own beside accelerate's."""
+    """Enters accelerate's autocast, and the one that transformers 4 adds to it on a CPU."""
     with trainer.accelerator.autocast(), trainer.autocast_smart_context_manager():
         yield
 
@@ -47,7 +47,7 @@ def ordinary_ids(model: Module) -> range:
 
 
 def first_position(model: Module) -> int:
-    """RoBERTa and its kin count on from the padding's index in their table of positions."""
+    """The first token's position id: 0, or the padding's index plus 1 in RoBERTa and its kin."""
     tables = (getattr(module, "position_embeddings", None) for module in model.modules())
     indices = (getattr(table, "padding_idx", None) for table in tables)
     return next((int(index) + 1 for index in indices if index is not None), 0)
@@ -65,7 +65,10 @@ def uses_flash(model: Module) -> bool:
 
 
 def window(model: Module) -> int | None:
-    """A document that is longer than this needs the model's own mask, which a block mask hides."""
+    """The model's smallest attention window, in tokens; `None` if it has none.
+
+    A longer document needs the mask that the model makes, which a block mask would replace.
+    """
     sizes = (getattr(_configs(model)[1], name, None) for name in _WINDOWS)
     return min((size for size in sizes if type(size) is int and size > 0), default=None)
 
@@ -92,7 +95,10 @@ def text_config_name(model: Module) -> str:
 
 
 def is_sharded(model: Module) -> bool:
-    """Under FSDP and ZeRO-3, every call of a layer gathers its weights from all ranks."""
+    """Whether the model runs under FSDP or DeepSpeed.
+
+    Under FSDP and ZeRO-3, every call of a layer gathers its weights from all ranks.
+    """
     kinds = {kind.__name__ for module in model.modules() for kind in type(module).__mro__}
     is_wrapped = not kinds.isdisjoint({"FSDPModule", "FullyShardedDataParallel", "DeepSpeedEngine"})
     return is_wrapped or any(hasattr(weight, "ds_id") for weight in model.parameters())
@@ -103,7 +109,10 @@ def is_autocast(model: Module) -> bool:
 
 
 def mask_dtype(model: Module) -> str:
-    """That of the attention's queries. On CUDA, a mask of another is refused or misread."""
+    """The dtype that an additive attention mask needs: the queries' dtype.
+
+    On CUDA, a mask of another dtype is refused or misread.
+    """
     if is_autocast(model):
         dtype = torch.get_autocast_dtype(next(model.parameters()).device.type)
     else:

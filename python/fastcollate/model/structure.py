@@ -24,8 +24,8 @@ from fastcollate.model import causality, properties
 from fastcollate.model.intercept import own_forward
 from fastcollate.model.properties import unwrapped
 
-# Which of a stack's outputs a head reads: those of the tokens and labels, also the one that it
-# pools, all of them, or we don't know.
+# Which of a stack's outputs a head uses. "tokens": those at real tokens and at labels. "pooled":
+# also the one that it pools. "all": every one, padding included.
 HeadKind: TypeAlias = Literal["tokens", "pooled", "all", "unknown"]
 
 _HEADS: dict[HeadKind, str] = {
@@ -44,7 +44,7 @@ _STATIC_ROPE = {"default", "linear", "llama3", "yarn", "proportional"}
 @dataclass(frozen=True)
 class StackInfo:
     name: str
-    # The names of its layers within it.
+    # The names of the layers, relative to the stack.
     layers: tuple[str, ...]
     is_causal: bool
     has_pooler: bool
@@ -55,7 +55,7 @@ class StackInfo:
     # Why its layers can't take the unique tokens, and why its rows can't be split.
     join_obstacle: str | None
     split_obstacle: str | None
-    # Llama 4's layers count positions themselves, but use them only from this one on.
+    # Llama 4's layers count positions themselves, which matters only from this many tokens on.
     most_tokens: int | None
     # What the checks have found, by the settings that they ran with.
     checks: dict[Any, Any] = field(default_factory=dict, compare=False)
@@ -92,7 +92,7 @@ class ModelInfo:
     """An outermost model of transformers, with its head."""
 
     name: str
-    # In the order of the modules, so a decoder is the last. Their names are within this model.
+    # In the order of the modules, so a decoder is the last. Their names are relative to this model.
     stacks: tuple[StackInfo, ...]
     head: HeadKind
     # Whether its head gives a logit for each word of the vocabulary.
@@ -114,20 +114,20 @@ class ModelInfo:
 
 @dataclass(frozen=True)
 class RootInfo:
-    """The module that the user gave us."""
+    """What is known of the root: the module that the user passed, with all its wrappers."""
 
     models: tuple[ModelInfo, ...]
     # Whether it runs code that we don't know on the outputs of the models that it holds.
     is_wrapper: bool
     is_sharded: bool
     is_compiled: bool
-    # Why every call is computed as it is.
+    # Why no call can be compacted, if that is so.
     obstacle: str | None
     checks: dict[Any, Any] = field(default_factory=dict, compare=False)
 
     @classmethod
     def of(cls, root: Module) -> RootInfo:
-        """Cached for as long as the modules keep their classes and their `forward`."""
+        """Inspects `root`, and caches that while its modules keep their class and `forward`."""
         parts = list(root.modules())
         signature = [(type(part), _implementation(part)) for part in parts]
         known = _known.get(root)
@@ -159,7 +159,7 @@ _known: WeakKeyDictionary[Module, tuple[list[Any], RootInfo]] = WeakKeyDictionar
 
 
 def parameters_of(module: Module) -> tuple[str, ...]:
-    """The names that its class's `forward` takes, in order."""
+    """The parameter names of the module class's `forward`, in order."""
     return _parameters(type(module).forward)
 
 
@@ -198,7 +198,7 @@ def _outermost_models(module: Module, name: str) -> Iterable[tuple[str, Module]]
 
 
 def _masks_its_padding(module: Module) -> bool:
-    """Whether it is made of those modules of sentence-transformers that read only real tokens."""
+    """Whether the module has only those sentence-transformers heads that ignore the padding."""
     if _is_transformers(unwrapped(module)):
         return True
     is_theirs = type(module).__module__.startswith("sentence_transformers.")
@@ -219,7 +219,7 @@ def _is_one_graph(compiled: Module) -> bool:
 
 
 def _head_kind(model: Module) -> HeadKind:
-    """By the name of a class of transformers. The tests hold every such class to its kind."""
+    """The head's kind, by the name of its transformers class. The tests check every such class."""
     if not defining_module(model.forward).startswith(("transformers.", "liger_kernel.")):
         return "unknown"
     if private_api.OWN_LOSS_FUNCTION.name in vars(model) or "sequence_summary" in model._modules:
@@ -231,7 +231,7 @@ def _head_kind(model: Module) -> HeadKind:
 
 
 def _layers(stack: Module) -> tuple[str, ...]:
-    """The members of the outermost lists whose members take an attention mask."""
+    """The layers' names: members of the outermost `ModuleList`s in which one takes a mask."""
     found: list[str] = []
     for name, part in stack.named_modules():
         is_inner = any(name.startswith(f"{layer}.") for layer in found)
@@ -241,7 +241,7 @@ def _layers(stack: Module) -> tuple[str, ...]:
 
 
 def layer_parameters(layer: Module | None) -> tuple[str, ...]:
-    """Those of the layer within any wrappers of torch's, or none if it takes no attention mask."""
+    """The layer's parameter names, inside any torch wrappers; none without `attention_mask`."""
     each = map(parameters_of, layer.modules() if layer is not None else ())
     return next((names for names in each if "attention_mask" in names), ())
 
@@ -284,7 +284,7 @@ def _scales(module: Module) -> bool:
 
 
 def _rope_settings(config: object) -> list[dict[str, Any]]:
-    """One for each type of layer."""
+    """The config's RoPE parameters, with one dict for each type of layer."""
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     return [one for one in rope.values() if isinstance(one, dict)] or [rope] * bool(rope)
 
@@ -294,7 +294,10 @@ def _rope_type(rope: dict[str, Any]) -> str:
 
 
 def _stable_width(config: object, ropes: list[dict[str, Any]]) -> int | None:
-    """Dynamic RoPE and LongRoPE choose their frequencies by the batch's last position."""
+    """The widest batch at which RoPE keeps its frequencies; `None` if it always does.
+
+    Dynamic RoPE and LongRoPE choose their frequencies by the batch's last position.
+    """
     names = ("original_max_position_embeddings", "max_position_embeddings")
     for rope in ropes:
         if _rope_type(rope) == "longrope" or "dynamic" in _rope_type(rope):

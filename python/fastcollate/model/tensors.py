@@ -35,7 +35,7 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
 
 
 class HostCopies:
-    """Tensors as NumPy arrays. A read makes the host wait for the device, so one takes many."""
+    """Caches NumPy copies of tensors. A transfer waits for the device, so `read` takes many."""
 
     def __init__(self) -> None:
         # By id. Each entry keeps its tensor alive, and so its id unique.

@@ -1,4 +1,4 @@
-"""Has a model compute a batch without its waste, with the same outputs and gradients.
+"""Lets a model skip padding, shared prefixes and unused logits, with the same loss and gradients.
 
 docs/internals/compacting.md explains how, and which module does what.
 """
@@ -18,8 +18,9 @@ if TYPE_CHECKING:
 
 
 def compact(model: Module, batch: Mapping[str, Column]) -> Iterator[tuple[Columns, float]]:
-    """Yields the batch once, with the weight 1. Meanwhile the model skips the batch's waste.
+    """Yields the batch once, with the weight 1. In the loop, the model skips needless work.
 
+    That is the work on padding, on shared prefixes and on logits without a label.
     `model(**part).loss * weight` is the batch's loss, and has its gradient. Call the model inside
     the loop. If the batch has labels for a language modelling head, the output has no logits.
 
@@ -33,7 +34,7 @@ def compact(model: Module, batch: Mapping[str, Column]) -> Iterator[tuple[Column
     True
 
     Args:
-        model: A torch model that is, or holds, one of transformers. Pass its DDP wrapper, if any.
+        model: A torch model that is, or holds, a transformers model. Pass its DDP wrapper, if any.
         batch: The model's arguments, labels included, on the model's device.
     """
     import torch

@@ -28,7 +28,10 @@ def has_attention_interface() -> bool:
 
 @cache
 def install() -> None:
-    """Any other mask goes straight to the function that transformers would have called."""
+    """Wraps transformers' attention functions so that they accept a `CompactMask`.
+
+    Any other mask goes straight to the function that transformers would have called.
+    """
     get_interface = AttentionInterface.get_interface
 
     def get_wrapped_interface(*args: Any, **kwargs: Any) -> Callable[..., Any]:
@@ -54,7 +57,10 @@ def _attend(
     *args: Any,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """Takes the axes (1, heads, tokens, features), and gives (1, tokens, heads, features)."""
+    """Computes attention over the unique tokens, with the first kernel that passes its check.
+
+    The inputs are (1, heads, tokens, features), and the output is (1, tokens, heads, features).
+    """
     mask, names = attention_mask, _parameters(stock)[5:]
     options = dict(zip(names, args, strict=False)) | options
     if any(
@@ -64,7 +70,7 @@ def _attend(
     for name in names:
         if isinstance(options.get(name), Tensor) and options[name].ndim > 1:
             raise Unsupported(f"the model's attention takes {name}")
-    # Flash attention would look for packs in them.
+    # Flash attention would use `position_ids` to look for packed sequences.
     options.pop("position_ids", None)
     call = AttentionCall(stock, module, options)
     if call.decides_causality(mask) and not call.is_causal:

@@ -21,7 +21,8 @@ def block(model: Module, options: CompactOptions, caller: Caller) -> Iterator[Co
         report.record_skipped(options.methods, Unsupported(info.obstacle))
         yield report
     else:
-        # It imports transformers, which a model without any of its parts doesn't need.
+        # This module imports transformers, which is not needed if the model holds none of its
+        # models.
         from fastcollate.model.compaction.compactor import Compactor
 
         caller = replace(caller, may_replay=True, needs_one_part=needs_one_part(model))

@@ -1,4 +1,4 @@
-"""Fills a model's cache as stock would, while its layers work on other keys and values."""
+"""Fills the KV cache as a padded call would, while the layers work on the unique tokens."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from fastcollate.model.tensors import map_tensors
 
 
 class _ConvertingCache:
-    """Writes converted keys and values to a cache that was empty, and gives the layer its own."""
+    """Stores converted keys and values in an empty cache, and returns the layer's unchanged."""
 
     def __init__(
         self, cache: Any, convert: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -49,22 +49,26 @@ def for_unique_tokens(cache: object, tokens: UniqueTokens) -> _ConvertingCache:
 
 
 def pad_shared_keys(call: Call, tokens: UniqueTokens) -> None:
-    """Gemma's layers leave keys and values in a dict, for later layers that now get the rows."""
+    """Scatters the keys and values that Gemma's layers share in a dict back to the padded batch.
+
+    The later layers that use them are about to get the padded batch too.
+    """
     shared = call.kwargs.get("shared_kv_states") or {}
     for name, tensors in shared.items():
         shared[name] = map_tensors(partial(_padded, tokens), tensors)
 
 
 def _padded(tokens: UniqueTokens, unique: Tensor) -> Tensor:
-    """Keys and values have their heads before their tokens."""
+    """Scatters keys or values, whose heads come before their tokens, to the padded batch."""
     return tokens.scatter(unique.transpose(1, 2)).transpose(1, 2)
 
 
 def with_unshifted_keys(layer: Module, call: Call) -> Call:
-    """A cache holds keys as RoPE has rotated them, so those of shifted rows are rotated back.
+    """Returns the call with a cache that undoes the shift of the rows' positions.
 
-    That suits layers that rotate all their keys with their module's `apply_rotary_pos_emb`. For
-    any other, the check finds another cache than stock's, and then no row is shifted.
+    A cache holds keys after RoPE, so the keys of shifted rows are rotated back. That suits layers
+    that rotate all their keys with their module's `apply_rotary_pos_emb`. For any other layer,
+    `StackCheck` finds that the cache differs from the padded call's, and then no row is shifted.
     """
 
     def unshift(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

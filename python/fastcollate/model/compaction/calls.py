@@ -1,4 +1,4 @@
-"""Reads a call's arguments: which positions are real, which are read, and which rows are alike."""
+"""Finds in a call's arguments which tokens are real, which are needed, and which are equal."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from fastcollate.model.tensors import HostCopies
 
 IGNORED = -100
 _LABELS = ("labels", "shift_labels")
-# Arguments that don't decide what a token is.
+# Arguments that `StackBatch.identity` ignores, or handles separately, in comparing tokens.
 _NOT_IDENTITY = ("attention_mask", "position_ids", "cache_position", "logits_to_keep", *_LABELS)
 
 
@@ -51,7 +51,7 @@ class ModelCall:
 
     @cached_property
     def host(self) -> HostCopies:
-        """All that the plans may need is read from the device at once."""
+        """CPU copies of the call's ids, masks and labels, read from the device in one transfer."""
         host, named = HostCopies(), parameters_of(self.model)
         columns = [value for name, value in self.arguments.items() if name in named]
         columns += [self.arguments.get(name) for name in ("attention_mask", "position_ids")]
@@ -64,7 +64,7 @@ class ModelCall:
 
     @property
     def reads_last_column(self) -> bool:
-        """`generate` does, also after padding on the right."""
+        """Whether the caller uses the last column's logits, as `generate` does even at padding."""
         if "logits_to_keep" in parameters_of(self.model):
             kept = self.arguments.get("logits_to_keep")
             return isinstance(kept, int) and kept == 1
@@ -75,7 +75,11 @@ class ModelCall:
         )
 
     def labelled(self, rows: int, width: int) -> NDArray[np.bool_]:
-        """Prompt tuning puts its tokens before those that a trainer has labels for."""
+        """Marks the positions that have a label.
+
+        Labels are aligned at the right, since prompt tuning puts its virtual tokens before the
+        tokens that a trainer has labels for.
+        """
         found = np.zeros((rows, width), bool)
         for labels in filter(is_token_column, self.labels):
             marks = self.host[labels] != IGNORED
@@ -85,7 +89,10 @@ class ModelCall:
 
 
 class StackBatch:
-    """One call of a stack. It and its properties raise `Unsupported` if the padding is unclear."""
+    """One call of a stack: an encoder or a decoder, without a head.
+
+    The constructor and the properties raise `Unsupported` if the padding is unclear.
+    """
 
     def __init__(self, stack: Module, info: StackInfo, call: Call, outer: ModelCall) -> None:
         self.stack, self.info, self.outer = stack, info, outer
@@ -109,7 +116,10 @@ class StackBatch:
 
     @property
     def has_router_loss(self) -> bool:
-        """Such a loss couples the rows, and in some models it counts the padding."""
+        """Whether a mixture of experts returns its router logits, for a load-balancing loss.
+
+        Such a loss couples the rows, and in some models it counts the padding.
+        """
         return bool(self.setting("output_router_logits"))
 
     @cached_property
@@ -118,7 +128,7 @@ class StackBatch:
 
     @cached_property
     def documents(self) -> NDArray[np.bool_] | None:
-        """Where the positions start again, if the rows are packs."""
+        """Marks where `position_ids` restart within a row; `None` if the rows are not packs."""
         if self.positions is None:
             return None
         starts = np.zeros(self.shape, bool)
@@ -140,7 +150,7 @@ class StackBatch:
         return ~self.real & ~self.before_first & ~self.after_last
 
     def has_blind_padding(self, is_causal: bool) -> bool:
-        """Whether a position is to be computed that has no token to attend to, windows aside."""
+        """Whether a kept position has no real token to attend to, ignoring sliding windows."""
         is_blind = self.before_first if is_causal else ~self.real.any(1, keepdims=True)
         return bool((self.kept & is_blind).any())
 
@@ -157,7 +167,7 @@ class StackBatch:
 
     @property
     def returns_cache(self) -> bool:
-        """Likewise, or code that we don't know may read the cache that the config asks for."""
+        """Whether the call needs a cache, or unknown code may use the one that it makes anyway."""
         return self.needs_cache or (self._makes_cache and self.outer.is_read_by_unknown)
 
     @property
@@ -170,9 +180,9 @@ class StackBatch:
 
     @cached_property
     def identity(self) -> list[NDArray[np.int64]] | None:
-        """The columns that decide what the embeddings give, or `None` if anything else has a say.
+        """The columns that determine the embeddings, or `None` if another input affects them.
 
-        A vision-language model embeds the ids itself, so there they are those of the outer call.
+        A vision-language model embeds the ids itself, so its columns come from the outer call.
         """
         has_ids = self.arguments.get("input_ids") is not None
         module, arguments = (self.stack, self.arguments) if has_ids else self._outer
@@ -193,7 +203,7 @@ class StackBatch:
         columns = [column for one in others if (column := self._column(one)) is not None]
         if len(columns) < len(others):
             return None
-        # The stack's own positions are compared apart from these, since they may be shifted.
+        # The stack's `position_ids` are compared separately, since they may be shifted.
         return columns[1:] if has_ids and given[0] is not None else columns
 
     @property
@@ -218,6 +228,7 @@ class StackBatch:
 
     @cached_property
     def real(self) -> NDArray[np.bool_]:
+        """Marks the tokens that are not padding, according to the attention mask."""
         mask = self.arguments.get("attention_mask")
         is_prepared = isinstance(mask, Mapping) or getattr(mask, "ndim", 0) == 4
         if is_prepared and not self.outer.info.is_encoder_decoder:
@@ -234,7 +245,7 @@ class StackBatch:
 
     @cached_property
     def kept(self) -> NDArray[np.bool_]:
-        """The real tokens, and the padding that a head of transformers reads."""
+        """Marks the positions to compute: real tokens, and padding whose output the head uses."""
         model, kept = self.outer.info, self.real.copy()
         if model.head == "all" and not kept.all():
             raise Unsupported("the head takes a softmax over all positions, padding included")
@@ -259,7 +270,7 @@ class StackBatch:
         return kept
 
     def _pooled_by_id(self, scores_last_token: bool) -> NDArray[np.bool_]:
-        """A decoder's classifier finds its token by id, and not by the mask."""
+        """Marks the tokens that a decoder's classifier pools, which it finds by id, not by mask."""
         config, found = self.outer.model.config.get_text_config(), np.zeros(self.shape, bool)
         ids = self._column(self.outer.arguments.get("input_ids"))
         if scores_last_token:

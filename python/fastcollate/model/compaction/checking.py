@@ -1,7 +1,7 @@
-"""What the checks of a stack and of a head share.
+"""Code that `stack_check` and `head_check` share.
 
-Each method is exact for models that are built as transformers' are. The checks are for the others:
-they try a method on a few made-up tokens before it is first used on a model.
+Each method of compacting is exact for models that are built as transformers' are. The checks catch
+other models: they try a method on a few made-up tokens before it is first used on a model.
 """
 
 from __future__ import annotations
@@ -28,19 +28,22 @@ NOISES = 4
 
 @dataclass(frozen=True)
 class Verdict:
+    """The result of one check."""
+
     # Why the method fails, if it does.
     problem: str | None = None
     # The largest relative difference of a token's output from the plain batch's.
     difference: float = 0.0
-    # For the engine, the most that it may share. For a head, how far its loss shifts the labels.
+    # For "join" and "prefix", the most sharing that passed the check. For "sparse", how far the
+    # model's loss shifts the labels.
     sharing: Sharing = Sharing.NONE
     shift: int = 0
-    # For a split, whether the padding within a part comes out as in the plain batch too.
+    # For "split", whether the outputs at padding within a part also match the plain batch's.
     keeps_padding: bool = False
 
 
 def settings_of(module: Module, arguments: dict[str, Any]) -> tuple[Any, ...]:
-    """All that may change what a check finds, and is the same on every rank."""
+    """The settings that can change a check's result, as a key that is the same on every rank."""
     weight = next(module.parameters())
     attention = private_api.attention_of(module)
     precision = weight.dtype, compute_dtype(weight)

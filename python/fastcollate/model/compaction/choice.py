@@ -44,10 +44,11 @@ _ENGINE = LAYER_METHODS - {"split"}
 
 @dataclass(frozen=True)
 class Chooser:
-    """Its methods raise `Unsupported` to say why a call is computed as it is.
+    """Chooses how to compact a call. Its methods raise `Unsupported` to say why they can't.
 
-    A check calls the layers, which sharded ranks must do together. So they check before they look
-    at their batches, and other models only once a batch has waste.
+    A check calls the layers, which the ranks of a sharded model must do together. So a sharded
+    model is checked before its batch is looked at, and any other model only once a batch has work
+    to skip.
     """
 
     root: Module
@@ -85,8 +86,9 @@ class Chooser:
         unique_tokens(batch, self._most_sharing(batch), True, self._least_saving)
         if name := batch.outer.foreign_code.inner:
             raise Unsupported(f"a hook on {name} would see other tensors")
-        # Gradient caching and reentrant checkpoints repeat such a call, maybe outside the block.
-        # Both calls must draw the same dropout, so the repeat is left alone too.
+        # Gradient caching and reentrant checkpointing repeat a call that had no gradient, maybe
+        # outside the `compact` block. Both calls must draw the same dropout, so neither is
+        # compacted.
         is_repeated = not torch.is_grad_enabled() or self.info.checks.get("repeats")
         if self.caller.may_replay and is_repeated and has_dropout(batch.stack):
             self.info.checks["repeats"] = True

@@ -31,32 +31,35 @@ class CompactOptions:
 class Caller:
     """What the code outside the model does with the model's outputs."""
 
-    # If so, the logits and the positions after a decoder's last label are waste.
+    # Whether it uses only the loss. If so, the logits and the positions after a decoder's last
+    # label can be skipped.
     reads_only_loss: bool = False
     # Whether users get the outputs themselves, as from `Trainer.predict`.
     returns_predictions: bool = False
-    # Whether it may read a cache that the model makes by default.
+    # Whether it may use the KV cache that the model returns by default.
     reads_cache: bool = False
-    # Whether it is a trainer's code that we don't know. Its first step shows what it reads.
+    # Whether it is a trainer with a loss that we don't know. The first step shows which outputs
+    # that loss uses.
     has_own_loss: bool = False
     # Whether it is a trainer's training step.
     is_training: bool = False
     # Whether it may repeat a call without `compact`, with the same dropout, to get its gradient.
     may_replay: bool = False
-    # Rows that share a token share its dropout, which changes the expectation of any other loss.
+    # Whether the loss is a sum over rows. Rows that share a token share its dropout, which changes
+    # the expectation of any other loss.
     sums_over_rows: bool = False
-    # Whether each layer may be called only once.
+    # Whether each layer may be called only once in a forward pass, so "split" makes one part.
     needs_one_part: bool = False
-    # The batch's, which a trainer keeps from the model if it computes the loss itself.
+    # The batch's labels. A trainer that computes the loss itself does not pass them to the model.
     labels: object = None
 
 
 class Unsupported(Exception):
-    """Says why a call of the model is computed as it is."""
+    """Says why a call of the model is not compacted."""
 
 
 class NoWaste(Unsupported):
-    """An ordinary reason, which draws no warning."""
+    """The call has nothing worth skipping. That is normal, so it is not logged as a warning."""
 
     def __init__(self, why: str = "the batch has too little waste") -> None:
         super().__init__(why)

@@ -27,7 +27,7 @@ _WORDS = {
 @pickled_from_package
 @dataclass
 class CompactReport:
-    # Of the padded batches; those that are padding; and those that the layers computed.
+    # Counts of positions: all in the padded batches, the padding, and those that were computed.
     positions: int = 0
     padding: int = 0
     computed: int = 0
@@ -35,15 +35,15 @@ class CompactReport:
     logits: float = 1.0
     # Each method that was used, with the relative difference that its check found.
     used: dict[Method, float] = field(default_factory=dict)
-    # Why each other method was not, the last time that it was considered.
+    # Why a method was not used, the last time that it was considered.
     reasons: dict[Method, str] = field(default_factory=dict)
-    # The methods that the model or its loss rules out, whatever the waste.
+    # The methods that the model or its loss rules out, however much padding a batch has.
     ruled_out: set[Method] = field(default_factory=set)
     # Whether a later step may use a method that this one could not yet.
     is_provisional: bool = False
 
     def add(self, positions: int, padding: int) -> None:
-        """A call, as if all of it were computed."""
+        """Counts one call, with all of its positions as computed."""
         self.positions += positions
         self.padding += padding
         self.computed += positions
@@ -61,7 +61,10 @@ class CompactReport:
 
     @property
     def is_futile(self) -> bool:
-        """Without a method for the layers, little is left to gain."""
+        """Whether nothing was used, and the methods that matter most are all ruled out.
+
+        Those are the methods for the layers, if any was considered: without them, little is gained.
+        """
         main = self.reasons.keys() & LAYER_METHODS or self.reasons.keys()
         return not self.used and main <= self.ruled_out
 
@@ -85,7 +88,7 @@ class CompactReport:
 
 
 class Log:
-    """One line for the first batch, and one more if only a later batch is compacted."""
+    """Logs a line for the first batch, and one more if only a later batch is compacted."""
 
     def __init__(self) -> None:
         self._has_logged = self._has_logged_use = False

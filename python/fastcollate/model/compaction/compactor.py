@@ -42,7 +42,7 @@ class _Running:
     model: ModelCall
     masks: MaskRecorder = field(default_factory=MaskRecorder)
     selection: Selection | None = None
-    # It ends with the call.
+    # Holds the patches that are removed when the call ends.
     scope: ExitStack = field(default_factory=ExitStack)
 
     def selects_from(self, stack: StackInfo) -> bool:
@@ -59,7 +59,7 @@ class Compactor:
         loss: OutputUsage | None = None,
         on_padding_read: Callable[[Tensor], None] = readers.refuse_gradient,
     ) -> None:
-        """`loss` has what the loss was seen to read. A trainer's models share one."""
+        """`loss` records which outputs the loss was seen to use. A trainer's models share it."""
         self._root, self._options, self._caller, self._report = root, options, caller, report
         self._info = RootInfo.of(root)
         self._loss: OutputUsage = loss or self._info.checks.setdefault("loss", OutputUsage())
@@ -72,7 +72,7 @@ class Compactor:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Meanwhile this thread's calls of the model are compacted."""
+        """Within the block, this thread's calls of the model are compacted."""
         handlers: dict[Module, Handler] = {}
         if self._info.obstacle:
             self._report.record_skipped(self._options.methods, Unsupported(self._info.obstacle))
@@ -98,7 +98,7 @@ class Compactor:
             self._outermost = before
 
     def _on_model(self, model: Module, info: ModelInfo, inner: Handler | None, call: Call) -> Steps:
-        """`inner` is the handler of its stack, if the model has no head."""
+        """Handles a call of a model. `inner` is its stack's handler, if the model has no head."""
         if _is_in_checkpoint():
             why = "the whole call is in a checkpoint, which would repeat it without compact"
             self._report.record_skipped(self._options.methods, Unsupported(why))
@@ -131,7 +131,7 @@ class Compactor:
     def _on_stack(self, stack: Module, info: StackInfo, call: Call) -> Steps:
         running = self._running
         if running is None or not any(info is one for one in running.model.info.stacks):
-            # The caller has reached past the head.
+            # The caller has called the stack directly, without the model's head.
             bare = replace(info, name="")
             model = ModelInfo("", (bare,), "tokens", has_lm_head=False, is_encoder_decoder=False)
             return (
@@ -182,7 +182,10 @@ class Compactor:
         return trial.active()
 
     def _compact_head(self, running: _Running, batch: StackBatch, tokens: UniqueTokens) -> None:
-        """The language modelling heads of transformers treat each token by itself."""
+        """Makes a language modelling head run once for each unique token, until the call ends.
+
+        That is exact, since transformers' language modelling heads treat each token by itself.
+        """
         model, columns = running.model, running.model.arguments.get("logits_to_keep")
         is_lm = model.info.has_lm_head and model.info.head == "tokens"
         if is_lm and batch.info is model.info.stacks[-1] and not isinstance(columns, Tensor):
@@ -194,16 +197,17 @@ class Compactor:
 
 
 def _is_in_checkpoint() -> bool:
-    """torch's checkpoints take the tensors that are saved for the backward pass."""
+    """Whether this runs inside `torch.utils.checkpoint`, as its saved-tensor hooks show."""
     innermost = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
     hooks = innermost(True) if innermost and torch.is_grad_enabled() else None
     return bool(hooks and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint")
 
 
 def _more_graphs() -> AbstractContextManager[object]:
-    """Dynamo counts graphs by function, and one decorator wraps every `forward` of transformers.
+    """Returns a context that raises Dynamo's recompile limit.
 
-    Each break at one of our handlers makes that count grow. At the limit, no layer is compiled.
+    Dynamo counts graphs by function, and one decorator wraps every `forward` of transformers. So
+    each graph break at one of our handlers adds to one count. At the limit, no layer is compiled.
     """
     config = torch._dynamo.config
     patch: AbstractContextManager[object] = config.patch(

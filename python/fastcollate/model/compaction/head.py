@@ -16,7 +16,10 @@ _LEAST_SAVING = 0.1
 def on_unique_tokens(
     tokens: UniqueTokens, kept: NDArray[np.bool_], columns: int, call: Call
 ) -> Steps:
-    """The head is given the batch's last `columns`. All that were left out hold the same zeros."""
+    """Runs the head on the unique tokens of the last `columns`, and copies their logits back.
+
+    All positions that are not `kept` hold the same zeros, so they count as one token.
+    """
     if len(call.args) != 1 or call.args[0].shape[:-1] != (tokens.rows, columns):
         return (yield call)
     slots = np.where(kept, tokens.plan.slots.reshape(kept.shape), -1)[:, -columns:]

@@ -18,10 +18,10 @@ from fastcollate.model.intercept import Call, Steps, intercepting, unchanged
 
 
 def check_head(real: ModelCall, forward: Callable[..., Any], is_sharded: bool) -> Verdict:
-    """Finds which outputs the model's loss reads, and tries it on those. Use it `without_effects`.
+    """Finds how far the model's loss shifts the labels, and checks that "sparse" gives that loss.
 
-    The loss is finite although all other outputs are NaN only if it reads none of them. So the
-    answer does not depend on precision.
+    Call it within `without_effects`. The hidden states that predict no label are set to NaN, so the
+    loss is finite only if it uses none of them. That answer does not depend on precision.
     """
     *others, stack = (real.model.get_submodule(one.name) for one in real.info.stacks)
 
@@ -66,7 +66,7 @@ def check_head(real: ModelCall, forward: Callable[..., Any], is_sharded: bool) -
 
 
 def _head_sample(real: ModelCall, forward: Callable[..., Any]) -> Call:
-    """Two rows with different numbers of labels, one of them in the first column."""
+    """A call with two made-up rows, whose labels differ in number and include the first column."""
     labels = real.arguments["labels"]
     is_labelled = torch.tensor([[1, 0, 1, 1, 0, 0], [0, 0, 0, 1, 0, 1]], dtype=torch.bool)
     ids = made_up_ids(real.model.get_submodule(real.info.stacks[-1].name), 12).view(2, 6)

@@ -1,4 +1,4 @@
-"""Proves an attention kernel on its device, forward and backward, before its first use."""
+"""Checks an attention kernel on its device, forward and backward, before its first use."""
 
 from __future__ import annotations
 
@@ -27,7 +27,11 @@ _results: dict[Hashable, bool] = {}
 
 
 def passes(kernel: Kernel, call: AttentionCall, mask: CompactMask, *tensors: Tensor) -> bool:
-    """`tensors` are a real call's queries, keys and values. Only their kinds are used."""
+    """Whether `kernel` matches the model's attention on a made-up batch. The result is cached.
+
+    `tensors` are a real call's queries, keys and values. Only their devices, dtypes and the number
+    and size of their heads are used.
+    """
     rule = mask.rule or MaskRule()
     left, right = (side and _WINDOW for side in (rule.left, rule.right))
     options = call.options | {"dropout": 0.0}
@@ -49,7 +53,7 @@ def passes(kernel: Kernel, call: AttentionCall, mask: CompactMask, *tensors: Ten
 
 
 def _sample_mask(call: AttentionCall, rule: MaskRule, query: Tensor) -> CompactMask:
-    """Three rows with padding. If they are causal, two share a prefix."""
+    """A mask for three padded rows. If attention is causal, two of them share a prefix."""
     columns = np.arange(_LENGTHS.max())
     kept = columns < _LENGTHS[:, None]
     ids = np.where(columns < _SHARED, [[0], [0], [2]], [[0], [1], [2]])
@@ -80,7 +84,7 @@ def _problem(
         output = kernel(call, mask, *inputs).float()
         return [output.detach(), *torch.autograd.grad(output, inputs, direction)]
 
-    # Neither a checkpoint nor activation offloading may see these tensors.
+    # Neither gradient checkpointing nor activation offloading may see these tensors.
     unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
     with torch.inference_mode(False), torch.enable_grad(), unhooked:
         inputs = [random(one.shape[1], one.shape[3], one.dtype).requires_grad_() for one in like]

@@ -21,7 +21,7 @@ from fastcollate.model.compaction.unique_tokens import UniqueTokens
 from fastcollate.model.compare import compute_dtype
 from fastcollate.model.tensors import to_device
 
-# On a CPU, a further call of attention costs about as much as so many pairs of query and key.
+# On a CPU, one more call of attention costs about as much as this many pairs of query and key.
 _PAIRS_IN_A_CALL = 2048
 # An accelerator idles between small calls, so there a call must save this share of all pairs.
 _SHARE_IN_A_CALL = 1 / 4
@@ -31,9 +31,12 @@ class CompactMask:
     """What a layer gets in place of its attention mask."""
 
     def __init__(self, tokens: UniqueTokens, stock: Tensor | None, rule: MaskRule | None) -> None:
-        """With a `rule`, each query sees just the keys of its segment that the rule allows."""
+        """`stock` is the mask that the model made for the padded batch.
+
+        With a `rule`, each query attends to just the keys of its segment that the rule allows.
+        """
         self.tokens, self.stock, self.rule = tokens, stock, rule
-        # What the kernels have derived from it, for the next layer.
+        # The groups that `grouped` has derived from this mask, cached for the next layer.
         self.groups: dict[tuple[torch.device, torch.dtype], _Groups] = {}
 
 
@@ -55,7 +58,7 @@ class AttentionCall(NamedTuple):
 
     @property
     def is_causal(self) -> bool:
-        """What SDPA and flash attention do where no mask tells them."""
+        """Whether SDPA or flash attention would attend causally if it were given no mask."""
         given = self.options.get("is_causal")
         is_causal = getattr(self.module, "is_causal", True) if given is None else given
         return bool(is_causal) and (self.is_sdpa or self.is_flash)
@@ -121,7 +124,7 @@ def _takes_grouped_heads(function: Callable[..., Tensor]) -> bool:
 def varlen(
     call: AttentionCall, mask: CompactMask, query: Tensor, key: Tensor, value: Tensor
 ) -> Tensor:
-    """One call of torch's variable-length kernel. It must align windows at the bottom right."""
+    """Calls torch's variable-length kernel once, which must align windows at the bottom right."""
     function, rule, dtype = varlen_function(), mask.rule, compute_dtype(query)
     assert function is not None
     assert rule is not None
@@ -139,7 +142,7 @@ def varlen(
 def flash(
     call: AttentionCall, mask: CompactMask, query: Tensor, key: Tensor, value: Tensor
 ) -> Tensor:
-    """One call of the model's flash attention, which applies its own window, softcap and sinks."""
+    """Calls the model's flash attention once, which applies the window, softcap and sinks."""
     key, value, offsets = _segments(mask.tokens, key, value)
     names = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
     query, key, value = (one.unsqueeze(0) for one in (query, key, value))
@@ -149,7 +152,11 @@ def flash(
 def _segments(
     tokens: UniqueTokens, key: Tensor, value: Tensor
 ) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor, int, int]]:
-    """Each segment's keys and values in turn; the offsets, and the most queries and keys of one."""
+    """Returns the keys and values of one segment after another, and their boundaries.
+
+    The boundaries are the query offsets, the key offsets, and the most queries and keys in a
+    segment.
+    """
     plan, device = tokens.plan, key.device
     if tokens.shared:
         slots = tokens.index("key slots", lambda: plan.slots[plan.keys], device)
@@ -163,7 +170,7 @@ def _segments(
 def grouped(
     call: AttentionCall, mask: CompactMask, query: Tensor, key: Tensor, value: Tensor
 ) -> Tensor:
-    """A few calls of the model's own function, each on segments of similar size."""
+    """Calls the model's attention function once for each group of segments of similar size."""
     kind = query.device, compute_dtype(query)
     if kind not in mask.groups:
         mask.groups[kind] = _Groups(mask, call.is_sdpa, *kind)
@@ -172,17 +179,20 @@ def grouped(
     keys, values = (
         tokens.take(one, groups.key_slots).split(groups.key_counts) for one in (key, value)
     )
-    for rows, own_mask, *tensors in zip(
+    for rows, group_mask, *tensors in zip(
         groups.rows, groups.masks, queries, keys, values, strict=True
     ):
         query, key, value = (one.unflatten(0, (rows, -1)) for one in tensors)
-        changes = {"is_causal": groups.is_causal} if own_mask is None else {}
-        outputs.append(call(query, key, value, own_mask, **changes).flatten(0, 1))
+        changes = {"is_causal": groups.is_causal} if group_mask is None else {}
+        outputs.append(call(query, key, value, group_mask, **changes).flatten(0, 1))
     return torch.cat(outputs).index_select(0, groups.places)
 
 
 class _Groups:
-    """Segments, padded to the largest of their group by repeating their last query and key."""
+    """The indices and masks for `grouped`.
+
+    Each segment is padded to the largest of its group, by repeating its last query and key.
+    """
 
     def __init__(
         self, mask: CompactMask, is_sdpa: bool, device: torch.device, dtype: torch.dtype
@@ -215,7 +225,7 @@ class _Groups:
         all_queries = np.concatenate(query_slots)
         self.query_slots = to_device(all_queries, device)
         self.key_slots = to_device(np.concatenate(key_slots), device)
-        # Where each slot comes first among the padded queries.
+        # For each unique token, the index of its first copy among the padded queries.
         self.places = to_device(np.unique(all_queries, return_index=True)[1], device)
 
 
@@ -248,7 +258,10 @@ def _cut_out(
 
 
 def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    """SDPA would make this of a boolean mask in each layer, and keep it for the backward pass."""
+    """Turns a boolean mask into an additive one, once for all layers.
+
+    SDPA would otherwise do so in each layer, and keep each copy for the backward pass.
+    """
     if mask.dtype != torch.bool:
         return mask
     return torch.full_like(mask, float("-inf"), dtype=dtype).masked_fill_(mask, 0.0)

@@ -26,7 +26,7 @@ from fastcollate.model.tensors import map_tensors, to_device
 
 
 def require_support(batch: StackBatch) -> None:
-    """Raises `Unsupported` for what rules the engine out before any layer has run."""
+    """Raises `Unsupported` for what rules out "join" and "prefix" before any layer has run."""
     info, implementation = batch.info, private_api.attention_of(batch.stack)
     if not attention.has_attention_interface():
         raise Unsupported("this version of transformers lets no one take over attention")
@@ -41,7 +41,7 @@ def require_support(batch: StackBatch) -> None:
 
 
 class CompactLayers:
-    """One call of a stack. Afterwards, `tokens` is `None` if its layers got the padded batch."""
+    """Compacts one call of a stack. Afterwards, `tokens` is `None` if no layer was compacted."""
 
     def __init__(
         self,
@@ -56,9 +56,10 @@ class CompactLayers:
         self.tokens: UniqueTokens | None = None
         self.obstacle: Unsupported | None = None
         self._by_documents = self._is_shifted = False
-        # Layers get the same masks and rotations. By id, with the original to keep the id unique.
+        # All layers get the same masks and RoPE tables, so each is converted once. The key is its
+        # `id`, and the entry holds the original so that the `id` is not reused.
         self._converted: dict[int, tuple[object, Any]] = {}
-        # The last layer's output: padded, its version then, and compact.
+        # The latest layer's output: the padded tensor, its `_version` then, and the unique tokens.
         self._latest: tuple[Tensor, int, Tensor] | None = None
 
     @property
@@ -95,17 +96,18 @@ class CompactLayers:
         try:
             compact = self._compact_call(layer, call)
         except Unsupported as why:
-            # The real tokens' states are stock's, and the model's own mask hides the others.
+            # This layer and the later ones can take the padded batch: the real tokens have their
+            # usual hidden states, and the model's attention mask hides the other positions.
             self.obstacle = why.with_traceback(None)
             if self.tokens is not None:
                 caches.pad_shared_keys(call, self.tokens)
             return (yield call)
         output = yield compact
         padded = map_tensors(self._scatter, output)
-        first, own = (output[0], padded[0]) if isinstance(output, tuple) else (output, padded)
+        first, scattered = (output[0], padded[0]) if isinstance(output, tuple) else (output, padded)
         # FSDP must see the gradient of what each layer returns.
-        if isinstance(own, Tensor) and own.requires_grad and not self._is_sharded:
-            self._latest = own, own._version, first
+        if isinstance(scattered, Tensor) and scattered.requires_grad and not self._is_sharded:
+            self._latest = scattered, scattered._version, first
         return padded
 
     def _compact_call(self, layer: Module, call: Call) -> Call:
@@ -129,7 +131,10 @@ class CompactLayers:
         return Call(call.function, args, compact)
 
     def _plan(self, first_mask: object) -> UniqueTokens:
-        """By now the model has made its masks, which say whether it is causal."""
+        """Chooses the unique tokens. This waits for the first layer, when the masks exist.
+
+        The masks say whether the model is causal.
+        """
         batch = self._batch
         rules = [rule for mask, rule in self._masks.records if mask is not None]
         rules.append(self._masks.rule(first_mask))
@@ -150,7 +155,10 @@ class CompactLayers:
         return rule is not None and rule.is_packed == self._by_documents
 
     def _can_compute_padding(self, rules: list[MaskRule | None]) -> bool:
-        """A query with no key gets zeros from a CPU's SDPA. Other kernels differ in that."""
+        """Whether the padding that the head uses would get the same outputs as in a padded call.
+
+        A query with no key gets zeros from SDPA on a CPU. Other kernels give other values.
+        """
         batch = self._batch
         if private_api.attention_of(batch.stack) == "sdpa" and batch.device.type == "cpu":
             return True
@@ -159,7 +167,10 @@ class CompactLayers:
         return not batch.has_blind_padding(any(rule and rule.is_causal for rule in rules))
 
     def _compact_states(self, tokens: UniqueTokens, states: Tensor) -> Tensor:
-        """Those that come straight from the layer before need no gathering, nor its backward."""
+        """Gathers the unique tokens' hidden states.
+
+        States that come unchanged from the layer before need no gather, nor its backward pass.
+        """
         if self._latest and self._latest[0] is states and self._latest[1] == states._version:
             return self._latest[2]
         return tokens.gather(states, token_axis(states, *self._batch.shape) or 0)
@@ -199,7 +210,8 @@ class CompactLayers:
             rule = None
         if (tokens.shared and not (rule and rule.is_causal)) or (self._by_documents and not rule):
             raise Unsupported("a layer's mask follows another rule than the first layer's")
-        # A kernel that takes a rule counts tokens and not columns, and attends to all of them.
+        # A kernel that takes a rule measures windows in tokens, not columns, and attends to every
+        # kept position. So padding that is kept, or lies within a window, needs the dense mask.
         has_window = rule is not None and rule.left is not None
         if (batch.kept != batch.real).any() or (has_window and batch.holes.any()):
             rule = None
@@ -211,7 +223,10 @@ class CompactLayers:
         return tensor if axis is None else self.tokens.scatter(tensor, axis)
 
     def _with_recorded_outputs_padded(self, output: Any) -> Any:
-        """transformers records router logits, and sometimes hidden states, inside the layers."""
+        """Scatters the outputs that transformers records inside the layers to the padded batch.
+
+        Those are the router logits, and sometimes the hidden states.
+        """
         tokens = self.tokens
         assert tokens is not None
 

@@ -20,7 +20,7 @@ class MaskRule(NamedTuple):
 
     left: int | None = None
     right: int | None = None
-    # Whether it sees only its own document of a pack.
+    # Whether a query attends only within its document of a pack.
     is_packed: bool = False
 
     @property
@@ -39,7 +39,7 @@ CAUSAL = MaskRule(right=0)
 
 
 def rule_of(function: Callable[..., Any], width: int) -> MaskRule | None:
-    """`None` unless transformers has composed the mask function from parts that we know."""
+    """The rule of a mask function; `None` unless transformers composed it of parts that we know."""
     if function is masking_utils.causal_mask_function:
         return CAUSAL
     if function is masking_utils.bidirectional_mask_function:
@@ -72,11 +72,15 @@ def rule_of(function: Callable[..., Any], width: int) -> MaskRule | None:
 
 
 class MaskRecorder:
-    """The masks of one call of a model. They are made as always, so any layer can use them."""
+    """Records the masks of one call of a model, each with its rule.
+
+    The masks are still made as usual, so any layer can use them.
+    """
 
     def __init__(self) -> None:
         self.records: list[tuple[object, MaskRule | None]] = []
-        # transformers reads the padding from the device to see whether it can do without a mask.
+        # Whether to make the mask unconditionally. Otherwise transformers reads the padding from
+        # the device, to see whether it can do without a mask.
         self.avoids_reads = False
 
     @contextmanager
@@ -93,7 +97,10 @@ class MaskRecorder:
             yield
 
     def rule(self, mask: object) -> MaskRule | None:
-        """Masks that are one object, such as `None`, can't be told apart, and must agree."""
+        """The rule of a recorded mask, or `None` if it is unknown.
+
+        Masks that are one object, such as `None`, can't be told apart, so their rules must agree.
+        """
         rules = {rule for made, rule in self.records if _is_same(made, mask)}
         return rules.pop() if len(rules) == 1 else None
 
@@ -109,14 +116,14 @@ class MaskRecorder:
         rule = None
         if "mask_function" in given and given.get("q_length") == given.get("kv_length"):
             rule = rule_of(given["mask_function"], given["kv_length"])
-        if rule is not None and is_flash:  # Its windows are arguments of attention.
+        if rule is not None and is_flash:  # Flash takes its window as an argument, not a mask.
             rule = MaskRule(None, 0 if rule.is_causal else None, rule.is_packed)
         self.records.append((mask, rule))
         return mask
 
 
 def _is_same(one: object, other: object) -> bool:
-    """A slice that leaves nothing out is the same mask."""
+    """Whether two masks are the same. A slice of a mask that leaves nothing out counts too."""
     if isinstance(one, Tensor) and isinstance(other, Tensor) and one is not other:
         return bool(
             one.device == other.device and one.shape == other.shape and one.is_set_to(other)

@@ -1,7 +1,7 @@
-"""Decides whether a batch's padding may be left out, and looks after the outputs there.
+"""Decides whether a batch's padding may be skipped, and fills and guards the outputs there.
 
-Which padding a head of transformers reads is known. Any other code must first be seen at work: by
-the gradient of one plain step, or by calling the model with noise at the padding.
+For transformers' heads, we know which outputs at padding they use. Any other code must first be
+observed: by the gradient of one plain step, or by calling the model with noise at the padding.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ def _copied(call: Call) -> Call:
 
 
 class Trial:
-    """Leaves the padding out unasked, and puts zeros or noise in its place."""
+    """Replaces `Padding` in a trial call: always skips padding, and puts zeros or noise there."""
 
     def __init__(self, with_noise: bool) -> None:
         self._with_noise = with_noise
@@ -75,6 +75,8 @@ class Trial:
 
 
 class Padding:
+    """Allows padding to be skipped only if neither the head nor the loss uses its outputs."""
+
     def __init__(
         self,
         root: Module,
@@ -83,7 +85,7 @@ class Padding:
         loss: OutputUsage,
         on_read: Callable[[Tensor], None],
     ) -> None:
-        """`on_read` gets, in each backward pass, whether a gradient reached what was left out."""
+        """In each backward pass, `on_read` is told whether a gradient reached skipped padding."""
         self._root, self._info, self._caller = root, info, caller
         self._loss, self._on_read = loss, on_read
 
@@ -93,7 +95,10 @@ class Padding:
         replay: Replay | None,
         compacting: Callable[[Trial], AbstractContextManager[None]],
     ) -> None:
-        """Raises `NotYetKnown` if the call is to be computed as it is, and watched."""
+        """Raises `Unsupported` if the head or the loss may use the outputs at padding.
+
+        `NotYetKnown` means that the call must run without compacting, and be passed to `watch`.
+        """
         kinds, caller = readers.padding_kinds(batch), self._caller
         is_unknown = self._info.has_unknown_head or batch.has_router_loss
         if not kinds or not (is_unknown or caller.has_own_loss):
@@ -117,7 +122,8 @@ class Padding:
     def _require_unread_by_loss(self, kinds: set[str]) -> None:
         if self._loss.reads_any(kinds):
             raise Unsupported("the loss reads the outputs at padding")
-        # Evaluation goes by what training has shown. A call beside the trained one shows nothing.
+        # Evaluation relies on what training has shown. A call without a gradient during training,
+        # such as a reference model's, shows nothing.
         is_seen = self._loss.has_seen(kinds)
         if not torch.is_grad_enabled() and (self._caller.is_training or not is_seen):
             raise Unsupported("no gradient shows whether the loss reads the outputs at padding")
@@ -150,7 +156,7 @@ class Padding:
         DroppedOutputs(batch.kept, batch.device).on_gradient(output, note)
 
     def blank(self, batch: StackBatch, output: Any) -> None:
-        """Puts zeros at the positions that were left out, and guards them."""
+        """Puts zeros at the skipped positions, and reports any gradient that reaches them."""
         dropped, notify = DroppedOutputs(batch.kept, batch.device), self._on_read
         dropped.fill(output, with_noise=False)
         if self._caller.is_training and batch.outer.is_read_by_unknown and torch.is_grad_enabled():

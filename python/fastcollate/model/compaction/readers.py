@@ -1,4 +1,4 @@
-"""Ways to see whether a head or a loss reads the outputs that `compact` leaves out."""
+"""Detects whether a head or a loss uses the outputs that `compact` skips."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ _PER_TOKEN = ("last_hidden_state", "hidden_states", "router_logits")
 
 @dataclass
 class OutputUsage:
-    """What a head or a loss has been seen to read. Each kind of padding is judged by itself."""
+    """Which outputs a head or a loss was seen to use. Each kind of padding is judged separately."""
 
     ignored_padding: set[str] = field(default_factory=set)
     read_padding: set[str] = field(default_factory=set)
-    # `None` until a step has ended in which it was given logits.
+    # Whether the loss uses the logits; `None` until a step in which it got logits has shown that.
     reads_logits: bool | None = None
     has_got_logits: bool = False
 
@@ -44,7 +44,7 @@ class OutputUsage:
 
 
 def padding_kinds(batch: StackBatch) -> set[str]:
-    """Of the positions that would be left out."""
+    """Where the positions that would be skipped lie: "left", "right" or "within" their rows."""
     sides = {"left": batch.before_first, "right": batch.after_last}
     sides["within"] = ~(batch.before_first | batch.after_last)
     return {kind for kind, marks in sides.items() if (marks & ~batch.kept).any()}
@@ -57,7 +57,10 @@ class DroppedOutputs:
         self._dropped = to_device(~kept, device)
 
     def marks(self, tensor: Tensor) -> Tensor | None:
-        """They broadcast over a tensor that has features for each token, and else are `None`."""
+        """Marks the skipped positions, in a shape that broadcasts over `tensor`.
+
+        Returns `None` if the tensor does not have features for each token.
+        """
         dropped = self._dropped.to(tensor.device)
         if tensor.ndim == 2 and len(tensor) == dropped.numel():
             return dropped.view(-1, 1)
@@ -67,21 +70,21 @@ class DroppedOutputs:
         )
 
     def fill(self, output: Any, with_noise: bool) -> None:
-        """With zeros, or with what no reader could overlook."""
+        """Fills the skipped positions with zeros, or with noise that would show in any use."""
 
         def filled(tensor: Tensor) -> Tensor:
             if (marks := self.marks(tensor)) is None:
                 return tensor
             if not with_noise:
                 return tensor.masked_fill(marks, 0)
-            # It draws nothing, so that the rest of the model draws what it does without it.
+            # This uses no random generator, so the rest of the model gets its usual random numbers.
             noise = 10 * torch.arange(tensor.shape[-1], device=tensor.device).cos()
             return torch.where(marks, noise.to(tensor), tensor)
 
         _change_per_token(output, filled)
 
     def on_gradient(self, output: Any, notify: Callable[[Tensor, Tensor], None]) -> None:
-        """`notify` gets whether a gradient reaches these positions, and whether it reaches any."""
+        """Tells `notify` whether a gradient reaches the skipped positions, and any position."""
 
         def hook(gradient: Tensor | None) -> None:
             if gradient is not None and (marks := self.marks(gradient)) is not None:
@@ -99,7 +102,10 @@ def _per_token(output: Any) -> Iterator[Tensor]:
 
 
 def require_gradient(output: Any) -> None:
-    """So that a frozen stack's outputs show who reads them. A leaf couldn't be changed in place."""
+    """Makes a frozen stack's outputs require a gradient, which shows whether the loss uses them.
+
+    They are not made leaves, since a leaf couldn't be changed in place.
+    """
 
     def tracked(tensor: Tensor) -> Tensor:
         return tensor if tensor.requires_grad else tensor + tensor.new_zeros((), requires_grad=True)
@@ -108,7 +114,10 @@ def require_gradient(output: Any) -> None:
 
 
 def _change_per_token(output: Any, change: Callable[[Tensor], Tensor]) -> None:
-    """The last of the hidden states stays the same tensor as `last_hidden_state`."""
+    """Applies `change` to each per-token output, in place.
+
+    The last of `hidden_states` stays the same tensor as `last_hidden_state`.
+    """
     changed = {id(one): change(one) for one in {id(x): x for x in _per_token(output)}.values()}
     fields = {name: output[name] for name in _PER_TOKEN if output.get(name) is not None}
     for name, value in map_tensors(lambda tensor: changed[id(tensor)], fields).items():
@@ -116,7 +125,7 @@ def _change_per_token(output: Any, change: Callable[[Tensor], Tensor]) -> None:
 
 
 def refuse_gradient(is_read: Tensor) -> None:
-    """No earlier batch can show that a loss will read padding later."""
+    """Raises if a gradient reached skipped padding, which no earlier batch could have foretold."""
     if is_read:
         raise RuntimeError(
             "this batch's loss depends on the model's outputs at padding, which compact leaves "
@@ -125,7 +134,7 @@ def refuse_gradient(is_read: Tensor) -> None:
 
 
 def outputs_differ(first: Any, second: Any, exempt: Sequence[DroppedOutputs]) -> bool:
-    """Outputs with features for each token may differ at the positions that `exempt` drops."""
+    """Whether two outputs differ by more than rounding, except at the positions in `exempt`."""
     firsts, seconds = list(tensors_in(first)), list(tensors_in(second))
     if not firsts or len(firsts) != len(seconds):
         return True
@@ -140,7 +149,7 @@ def outputs_differ(first: Any, second: Any, exempt: Sequence[DroppedOutputs]) ->
 
 
 def watch_logits(output: Any, output_usage: OutputUsage) -> None:
-    """Any use of the output's logits is noted."""
+    """Wraps the output's logits, so that any use of them is noted in `output_usage`."""
 
     class Watched(Tensor):  # type: ignore[misc]
         @classmethod

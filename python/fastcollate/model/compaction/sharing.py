@@ -17,9 +17,12 @@ LEAST_SAVING = 0.02
 
 
 class Sharing(IntEnum):
+    """Which equal prefixes may be computed once."""
+
     NONE = 0
     SAME_COLUMNS = 1
-    # For a model with relative positions, also after left padding and among a pack's documents.
+    # Also prefixes that start in different columns, after left padding or in a pack. This needs a
+    # model with relative positions.
     ANY_COLUMNS = 2
 
 
@@ -34,7 +37,7 @@ def possible_sharing(batch: StackBatch) -> Sharing:
 
 
 def shifts(batch: StackBatch, sharing: Sharing) -> NDArray[np.int64] | None:
-    """What to take from each row's positions so that all start at 0, if their own don't agree."""
+    """What to subtract from each row's positions so that all start at 0; `None` for no shift."""
     is_masked = batch.arguments.get("attention_mask") is not None
     # What a kernel gives for padding that attends to nothing may depend on its position.
     if sharing < Sharing.ANY_COLUMNS or not is_masked or (batch.kept != batch.real).any():
@@ -46,9 +49,10 @@ def shifts(batch: StackBatch, sharing: Sharing) -> NDArray[np.int64] | None:
 
 
 def shifted_positions(batch: StackBatch, shifts: NDArray[np.int64]) -> NDArray[np.int64]:
-    """The first column gets the shift itself, so RoPE's table has the rotation that undoes it.
+    """The shifted `position_ids`, with each row's shift stored in its first column.
 
-    That column is padding wherever the shift is not 0.
+    RoPE's table then has the rotation that undoes the shift. That column is padding wherever the
+    shift is not 0.
     """
     positions = (_positions(batch) - shifts).clip(0)
     positions[:, :1] = shifts
@@ -58,7 +62,7 @@ def shifted_positions(batch: StackBatch, shifts: NDArray[np.int64]) -> NDArray[n
 def unique_tokens(
     batch: StackBatch, sharing: Sharing, by_documents: bool, least_saving: float
 ) -> UniqueTokens:
-    """Raises `NoWaste` if the batch is best left as it is."""
+    """Finds the batch's unique tokens. Raises `NoWaste` if that would save too little."""
     documents = batch.documents if by_documents else None
     if sharing:
         tokens = UniqueTokens(batch.kept, documents, _features(batch, sharing, documents))
@@ -79,7 +83,10 @@ def _positions(batch: StackBatch) -> NDArray[np.int64]:
 def _features(
     batch: StackBatch, sharing: Sharing, documents: NDArray[np.bool_] | None
 ) -> NDArray[np.int64]:
-    """All that two tokens must have in common, beside their prefixes. Windows count columns."""
+    """The values that two tokens must have in common to be shared, besides their prefixes.
+
+    The column is one of them, since sliding windows are measured in columns.
+    """
     assert batch.identity is not None
     columns = np.broadcast_to(np.arange(batch.shape[1]), batch.shape)
     if sharing == Sharing.ANY_COLUMNS and documents is not None:

@@ -18,7 +18,7 @@ _MOST_LABELLED = 0.95
 
 
 def require_support(call: ModelCall) -> None:
-    """Raises `Unsupported` for what rules the method out whatever the labels are."""
+    """Raises `Unsupported` for what rules out "sparse", whatever the labels are."""
     arguments = call.arguments
     if not call.info.has_lm_head:
         raise Unsupported("the model has no language modelling head")
@@ -41,7 +41,7 @@ def require_waste(call: ModelCall, is_forced: bool) -> None:
 
 
 class Selection:
-    """The head gets one line: the labelled positions of all rows."""
+    """Gives the head a single sequence, made of the labelled positions of all rows."""
 
     def __init__(self, call: ModelCall, shift: int) -> None:
         """The loss compares the output in each column with the label `shift` columns later."""
@@ -51,7 +51,8 @@ class Selection:
         self._shape, self._shift = labels.shape, shift
         self._places = to_device(rows * values.shape[1] + columns, labels.device)
         self.share = len(rows) / values.size
-        # A causal model shifts the labels itself, so it needs one more of each, which it ignores.
+        # A causal model shifts the labels itself, so it gets one more label at the start and one
+        # more hidden state at the end. It ignores both.
         selected = np.concatenate([[IGNORED] * shift, values[rows, columns + shift]])
         selected = to_device(selected[None].astype(np.int64), labels.device).to(labels.dtype)
         self.arguments = call.arguments | {"labels": selected}
@@ -62,7 +63,7 @@ class Selection:
             self.arguments[names[0]] = call.model.prepare_decoder_input_ids_from_labels(labels)
 
     def select(self, output: Any) -> Any:
-        """From the output of the stack that feeds the head."""
+        """Keeps only the hidden states that predict a label, in the output that feeds the head."""
         states = output["last_hidden_state"]
         if states.shape[:2] != self._shape:
             raise ValueError(
@@ -74,7 +75,7 @@ class Selection:
         return output
 
     def restore(self, output: Any) -> Any:
-        """The model's output without logits. trl's values for each token go back in place."""
+        """The model's output without logits, and with trl's per-token values back in their rows."""
         fields = {name: value for name, value in output.items() if name != "logits"}
         for name, value in fields.items():
             if isinstance(value, Tensor) and value.shape == (1, len(self._places)):

@@ -25,7 +25,7 @@ from fastcollate.model.structure import parameters_of
 from fastcollate.model.tensors import to_device
 
 _CONTEXT = ("encoder_hidden_states", "encoder_attention_mask")
-# A part reads all weights and adds up their gradients, which takes as long as so many tokens.
+# Each part reads all weights and adds up their gradients, which costs as much as this many tokens.
 _TOKENS_IN_A_PART = 64
 # A part must also save this share of the batch, which keeps the parts few and large.
 _SHARE_IN_A_PART = 1 / 32
@@ -34,7 +34,7 @@ _CONTEXT_TOKEN = 1 / 6
 
 
 class Split:
-    """Raises `Unsupported` if the call can't be split, or is best left whole."""
+    """Splits a call into parts, or raises `Unsupported` if that is impossible or saves nothing."""
 
     method: Method = "split"
     obstacle = None
@@ -61,7 +61,7 @@ class Split:
         ]
         if self.parts[0][1:] == (width, self._context_width) and len(groups) == 1:
             raise NoWaste
-        self.count = sum(len(group) * own for group, own, _ in self.parts)
+        self.count = sum(len(group) * part_width for group, part_width, _ in self.parts)
 
     @property
     def _context_width(self) -> int:
@@ -73,7 +73,10 @@ class Split:
         return _ends(self._batch.outer.host[mask] != 0)
 
     def require_exact_padding(self, is_checked: bool) -> None:
-        """What a query with no key gets depends on the width, and DeBERTa's padding has none."""
+        """Raises `Unsupported` if the head uses padding whose outputs a split might change.
+
+        The output of a query with no key depends on the width, and DeBERTa's padding has no key.
+        """
         batch = self._batch
         if not (batch.kept & ~batch.real).any():
             return
@@ -143,13 +146,13 @@ def _require_support(batch: StackBatch) -> None:
 
 
 def _ends(marks: NDArray[np.bool_]) -> NDArray[np.int64]:
-    """A row without any mark keeps its whole width."""
+    """The index after each row's last mark. A row without any mark keeps its whole width."""
     ends: NDArray[np.int64] = marks.shape[1] - marks[:, ::-1].argmax(1)
     return ends
 
 
 def _sort_arguments(batch: StackBatch) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors that have a line for each row, and the arguments that all parts share."""
+    """Sorts the arguments into tensors to cut by row, and values that all parts share."""
     per_row, settings, (rows, width) = {}, {}, batch.shape
     for name, value in batch.arguments_to_use(has_cache=False).items():
         shape: tuple[int, ...] = tuple(value.shape) if isinstance(value, Tensor) else ()

@@ -34,14 +34,14 @@ _POISONED = 1
 
 
 class StackCheck:
-    """Compares each real token's outputs with the plain batch's. Use it `without_effects`."""
+    """Compares each real token's outputs with the plain batch's. Use within `without_effects`."""
 
     def __init__(self, batch: StackBatch, forward: Callable[..., Any], is_sharded: bool) -> None:
         self._real_batch, self._forward, self._is_sharded = batch, forward, is_sharded
         self._stack, self._noise = batch.stack, 0.0
 
     def engine(self) -> Verdict:
-        """Tries the most sharing first, and less for as long as it fails."""
+        """Checks "join" and "prefix", with the most sharing first and less until it passes."""
 
         def compact(sharing: Sharing) -> Verdict:
             masks = MaskRecorder()
@@ -76,7 +76,7 @@ class StackCheck:
 
     @contextmanager
     def _prepared(self, has_cache: bool) -> Iterator[None]:
-        """Makes the sample, runs it as it is, and measures how much rounding moves its outputs."""
+        """Runs a made-up batch without compacting, and measures how far rounding moves it."""
         stack, kind = self._stack, self._real_batch.device.type
         # Rounding in half precision would hide small errors. Flash attention needs it, though.
         is_exact = all(weight.dtype == torch.float32 for weight in stack.parameters())
@@ -159,14 +159,17 @@ class StackCheck:
         return difference, output
 
     def _keeps_poison(self) -> bool:
-        """As running statistics do, or a loss that a layer stores for the training loop."""
+        """Whether a module has kept a NaN, in running statistics or in a loss that it stores."""
         held = (value for part in self._stack.modules() for value in vars(part).values())
         values = [value for value in held if isinstance(value, Tensor | list)]
         tensors = (*tensors_in(values), *self._stack.buffers())
         return any(one.is_floating_point() and one.isnan().any() for one in tensors)
 
     def _difference(self, output: Any, positions: NDArray[np.bool_]) -> float:
-        """At these positions of the clean rows, in all that the stack returns."""
+        """The largest relative difference from the plain batch, over all of the stack's outputs.
+
+        Only `positions` count, and the row of NaN is left out.
+        """
         real = positions.copy()
         real[_POISONED] = False
         dropped = DroppedOutputs(real, self._batch.device)
@@ -190,7 +193,10 @@ class StackCheck:
 
 
 def _with_uneven_weights(call: Call) -> Steps:
-    """A norm after RoPE makes positions absolute, which a new model's even weights would hide."""
+    """Scales a norm's features unevenly, as trained weights would.
+
+    A norm after RoPE makes positions absolute, which a new model's equal weights would hide.
+    """
     output = yield call
     if not isinstance(output, Tensor):
         return output
@@ -198,7 +204,7 @@ def _with_uneven_weights(call: Call) -> Steps:
 
 
 def _outputs(output: Any) -> list[Tensor]:
-    """Those of a cache too, with each token's heads as its features."""
+    """The output's float tensors, and its cached keys and values with their heads flattened."""
     found = [one for one in tensors_in(output) if one.is_floating_point()]
     layers = (layer for one in output.values() if is_cache(one) for layer in one.layers)
     cached = tensors_in([[layer.keys, layer.values] for layer in layers])

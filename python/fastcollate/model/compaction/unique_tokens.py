@@ -16,7 +16,10 @@ from fastcollate.model.tensors import to_device
 
 
 class UniqueTokens:
-    """The plan for one batch. rust/core/src/compact/tokens.rs defines its words and its arrays."""
+    """The indices that gather one batch's unique tokens, and scatter them back.
+
+    rust/core/src/compact/unique_tokens.rs defines `plan`'s arrays, and the words slot and segment.
+    """
 
     def __init__(
         self,
@@ -39,13 +42,13 @@ class UniqueTokens:
         self._indices: dict[tuple[str, torch.device], Tensor] = {}
 
     def index(self, name: str, make: Callable[[], NDArray[Any]], device: torch.device) -> Tensor:
-        """An array that all layers use, copied once to each device."""
+        """The indices that `make` returns, as a tensor that is cached by name and device."""
         if (name, device) not in self._indices:
             self._indices[name, device] = to_device(make(), device)
         return self._indices[name, device]
 
     def gather(self, padded: Tensor, axis: int = 0) -> Tensor:
-        """From the axes (rows or 1, width) to (1, unique tokens)."""
+        """Gathers the unique tokens, from the axes (rows or 1, width) to (1, unique tokens)."""
         if padded.shape[axis] == self.rows:
             index = self.index("sources", lambda: self.plan.sources, padded.device)
         else:
@@ -53,7 +56,7 @@ class UniqueTokens:
         return padded.flatten(axis, axis + 1).index_select(axis, index).unsqueeze(axis)
 
     def scatter(self, unique: Tensor, axis: int = 0) -> Tensor:
-        """From (1, unique tokens) to (rows, width). Padding gets the values of arbitrary tokens."""
+        """Scatters (1, unique tokens) to (rows, width). Padding gets arbitrary tokens' values."""
         slots = self.index("slots", lambda: self.plan.slots, unique.device)
         return _Take.apply(unique.squeeze(axis), slots, axis, (self.rows, self.width), self.shared)
 

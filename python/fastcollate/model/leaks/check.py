@@ -1,4 +1,4 @@
-"""`check_packing`."""
+"""The public `check_packing`, which chooses the documents to run the model on."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from torch.nn import Module
     from transformers import Trainer
 
-# The widest window that made-up documents go past, and by how many tokens at most.
+# A made-up document is longer than the model's attention window, if that is at most `_WIDEST`
+# tokens. It exceeds the window by at most `_BEYOND`.
 _WIDEST, _BEYOND = 8192, 512
 
 
@@ -67,7 +68,7 @@ def check_packing(
 
 
 def _made_up(model: Module, collator: CollateFn) -> list[sample.Sample]:
-    """Short documents, and then one that is longer than the model's window."""
+    """Makes a sample of short documents, and one with a document longer than the model's window."""
     from fastcollate.model import properties
 
     ids, window = properties.ordinary_ids(model), properties.window(model)

@@ -44,7 +44,7 @@ def examine(
     if remedy is not None and first.has_wrong_mask_dtype and "block_mask" not in remedy.layout:
         remedy |= Remedy({"mask_dtype": properties.mask_dtype(model)})
     sentences = remedy_text.sentences(remedy, model, collator, first)
-    # A collator that is given the boundaries hides these labels too.
+    # Adding the boundaries makes a collator hide these labels too, so that needs no more advice.
     if (not sentences or first.has_positions(None)) and first.labels_cross() and first.is_causal():
         sentences.append("Give the first token of each document the label -100.")
     has_filler = remedy_text.fills_lines(collator) or samples[0].has_unmasked_padding

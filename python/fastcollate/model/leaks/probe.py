@@ -19,7 +19,7 @@ from fastcollate.model.leaks.sample import Document, Sample
 REFUSALS = (AttributeError, TypeError, ValueError, RuntimeError, IndexError)
 # About how many documents are also run alone. All are checked for leaks.
 _MOST_ALONE = 16
-# A window changes only a document's last tokens, so that many are also compared by themselves.
+# A sliding window changes only a document's last tokens, so this many are also compared separately.
 _TAIL = 64
 
 
@@ -31,7 +31,7 @@ class _Reached(Exception):
 
 
 def _on(device: torch.device, columns: Mapping[str, Column]) -> Columns:
-    """The columns that a model could take."""
+    """The columns that a model could take, with arrays as tensors on `device`."""
     inputs = {}
     for name, column in columns.items():
         if isinstance(column, Mapping):
@@ -67,8 +67,8 @@ class Probe:
 
         # Rounding: how far outputs may move when the same sums are done in another order.
         self.tolerance = max(5e-4, 16 * self._precision())
-        # Changing other documents changes no shape, so it moves nothing at all, unless tokens are
-        # routed to experts in groups.
+        # Changing other documents' tokens changes no shape, so even the rounding stays the same,
+        # unless tokens are routed to experts in groups.
         has_experts = any("expert" in name for name, _ in model.named_modules())
         self.leak_tolerance = self.tolerance if has_experts else 1e-5
 
@@ -125,7 +125,10 @@ class Probe:
         return {name: self.inputs[name][document][None] for name in names}
 
     def _precision(self) -> float:
-        """Of the coarsest type that the model computes in. Autocast does not show in weights."""
+        """The machine epsilon of the coarsest dtype that the model computes in.
+
+        It is found by running the model, since autocast does not show in the weights.
+        """
         dtypes = {torch.float32}
 
         def note(module: Module, arguments: object, output: object) -> None:
@@ -179,7 +182,7 @@ class Probe:
         return positions
 
     def has_positions(self, first: int | None) -> bool:
-        """Whether each document's positions count from `first`, or from any one number."""
+        """Whether each document's positions count from `first` or, for `None`, from one number."""
         given: Tensor = self.inputs.get("position_ids")
         given = given[0] if getattr(given, "ndim", 0) == 3 else given
         if given is None or given.shape != self.inputs["input_ids"].shape:
@@ -188,9 +191,10 @@ class Probe:
         return all(bool((given[one] == expected[one]).all()) for one in self.documents)
 
     def needs_first_position(self) -> bool:
-        """Whether the model counts positions from past 0, and this batch doesn't.
+        """Whether the model's positions start above 0, as RoBERTa's do, and this batch's don't.
 
-        A document alone shows that exactly. In a pack, it could pass for half precision's rounding.
+        A document alone shows that exactly. In a pack, the error could pass for rounding in half
+        precision.
         """
         first = properties.first_position(self._model)
         if not first or self.has_positions(first):
@@ -215,7 +219,7 @@ class Probe:
         }
 
     def inputs_with(self, layout: Mapping[str, object]) -> Columns:
-        """As these options of `Packed` would change them, wherever this batch has its documents."""
+        """The inputs as these options of `Packed` would make them, with the documents unmoved."""
         inputs, ids = dict(self.inputs), self.inputs["input_ids"]
         # A line's padding counts as one more document.
         starts = torch.zeros_like(ids, dtype=torch.bool)

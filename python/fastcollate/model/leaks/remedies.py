@@ -18,6 +18,8 @@ from fastcollate.model.leaks.probe import REFUSALS, Probe
 
 @dataclass(frozen=True)
 class Remedy:
+    """Changes to a packed batch that keep its documents apart in one model."""
+
     # Options of `Packed`.
     layout: Mapping[str, object] = field(default_factory=dict)
     # Settings of the model's config, which its `forward` takes as arguments too.
@@ -30,7 +32,7 @@ class Remedy:
         return Remedy(layout, settings, other.reshape_mask or self.reshape_mask)
 
     def finish(self, batch: Columns) -> Columns:
-        """Does to a batch that has the right `layout` what is left to do."""
+        """Adds the `settings` and reshapes the mask, in a batch that was collated with `layout`."""
         for name, value in self.settings.items():
             batch[name] = value
         if self.reshape_mask and getattr(batch.get("attention_mask"), "ndim", 0) == 4:
@@ -39,12 +41,15 @@ class Remedy:
 
 
 def _with_three_axes(mask: Tensor) -> Tensor:
-    """BERT and RoBERTa in transformers 4 take only this: true where a token may look."""
+    """A 3-D boolean mask, true where a token may attend, for transformers 4's BERT and RoBERTa."""
     return mask[:, 0] == 0
 
 
 def _by_kind_of_layer(window: int, mask: Tensor) -> dict[str, Tensor]:
-    """For an encoder such as ModernBERT, some of whose layers see `window` tokens to each side."""
+    """A full and a sliding mask, for an encoder such as ModernBERT that has layers of both kinds.
+
+    The sliding layers see `window` tokens to each side.
+    """
     is_far = mask.new_ones(mask.shape[2:], dtype=torch.bool).triu(window + 1)
     near = mask.masked_fill(is_far | is_far.T, torch.finfo(mask.dtype).min)
     return {"full_attention": mask, "sliding_attention": near}

@@ -1,4 +1,4 @@
-"""Words a remedy for the collator that the user has."""
+"""Turns a remedy into advice for the collator that the user has."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ def _how(changes: Mapping[str, object], collator: CollateFn, probe: Probe) -> st
         options = _arguments(own | dict(changes), vars(DataCollatorWithFlattening()))
         return f"collate with fastcollate.DataCollatorWithFlattening({options})"
     options = _arguments(probe.layout() | dict(changes))
-    # Flattening would give a model that sees both ways its own input to copy.
+    # Flattening copies the ids as labels, and a bidirectional model would see the answers.
     if probe.sample.is_masked or not probe.is_causal():
         return (
             "collate with fastcollate's collator for your objective, such as "
@@ -98,7 +98,7 @@ def _how(changes: Mapping[str, object], collator: CollateFn, probe: Probe) -> st
 
 
 def _arguments(options: Mapping[str, object], defaults: Mapping[str, object] = _DEFAULTS) -> str:
-    """Those that differ from their defaults, as in a call."""
+    """The options that differ from their defaults, written as keyword arguments."""
     defaults = {**defaults, "mask_dtype": "float32"}
     given = {name: value for name, value in options.items() if value not in (None, defaults[name])}
     if "block_mask" not in given:

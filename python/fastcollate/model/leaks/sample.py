@@ -65,7 +65,7 @@ class Sample(NamedTuple):
         return np.asarray(self.batch["input_ids"])
 
     def labels_copy_ids(self) -> bool:
-        """Whether the labels are causal ones, each of which is its own token or -100."""
+        """Whether the labels are a causal LM's: each equals the id at its position, or is -100."""
         labels = np.asarray(self.batch.get("labels"))
         if labels.shape != self.ids.shape:
             return False
@@ -81,12 +81,15 @@ def of_rows(collator: CollateFn, rows: Rows) -> Sample:
 
 
 def of_made_up_rows(collator: CollateFn, ids: Sequence[int], packs: list[list[int]]) -> Sample:
-    """Documents of these lengths: as plain rows if the collator joins them, and else as packs."""
+    """A sample of random documents: from plain rows if the collator joins them, else from packs.
+
+    `packs` has the lengths of each pack's documents.
+    """
     rng = np.random.default_rng(0)
     # Some collators only stack, so the first try has rows of one length if that is short.
     lengths = [6] * 3 if len(packs) > 1 else packs[0]
     with warnings.catch_warnings():
-        # They would be about rows that the user never wrote.
+        # The collator's warnings would be about rows that the user never wrote.
         warnings.simplefilter("ignore", UserWarning)
         sample = of_rows(collator, [{"input_ids": rng.choice(ids, n).tolist()} for n in lengths])
         if sample.is_packed:
@@ -96,7 +99,11 @@ def of_made_up_rows(collator: CollateFn, ids: Sequence[int], packs: list[list[in
 
 
 def of_trainer(trainer: Trainer) -> Sample:
-    """The stored rows say where the documents are. The collator gets what the trainer leaves."""
+    """A sample of the trainer's rows, collated as in training.
+
+    The stored rows say where the documents are. The collator gets only the columns that the trainer
+    keeps.
+    """
     loader = trainer.get_train_dataloader()
     dataset = trainer.train_dataset
     if hasattr(dataset, "_first_rows"):  # A mixture has no row numbers.
@@ -110,7 +117,7 @@ def of_trainer(trainer: Trainer) -> Sample:
     order = sorted(range(len(whole)), key=lambda at: len(lengths[at]) < 2)
     # A model's window shows only on a document that is longer.
     order.insert(1, max(order, key=lambda at: lengths[at].max(initial=0)))
-    # And a lost image only on a row that has one.
+    # Likewise, a dropped image shows only on a row that has one.
     order.insert(2, max(order, key=lambda at: len(_names(stored[at : at + 1]))))
     chosen = list(dict.fromkeys(order))[: min(trainer.args.train_batch_size, _ROWS_RUN)]
     # Columns are dropped from a `datasets.Dataset` itself, and else by a wrapper of the collator.
@@ -135,7 +142,7 @@ def of_trainer(trainer: Trainer) -> Sample:
 
 
 def keeping_order(collator: CollateFn) -> CollateFn:
-    """One in whose batches the rows can be found again."""
+    """The collator, or a copy that does not reorder tokens, so rows can be found in its batches."""
     if isinstance(collator, DataCollatorForFillInTheMiddle):
         collator = copy.copy(collator)
         collator.fim_rate = 0
@@ -143,13 +150,13 @@ def keeping_order(collator: CollateFn) -> CollateFn:
 
 
 def _collate(collator: CollateFn, rows: Rows) -> Mapping[str, Column]:
-    """With a seed of its own, so that the collator's later masks are what they would have been."""
+    """Collates with a fixed seed, so that the collator's later random masks are unaffected."""
     batch: Mapping[str, Column] = BatchSeed(seed=0, epoch=0, batch=0).collate(collator, rows)
     return batch
 
 
 def _names(rows: Rows) -> frozenset[str]:
-    """Token types that are all 0 say nothing."""
+    """The columns in which the rows have values. Token types that are all 0 don't count."""
     names, types = _native.some_columns(rows, "input_ids", [])[0], "token_type_ids"
     with suppress(RowError):
         cells = _native.some_columns(rows, "input_ids", [types])[1].get(types, ())
@@ -197,7 +204,10 @@ def _locate(batch: Mapping[str, Column], rows: list[dict[str, Cell]]) -> Sample:
 def _best_matches(
     ids: Array, batch: Mapping[str, Column], rows: list[SplitRow]
 ) -> tuple[list[Match], bool]:
-    """Also says whether the batch is a masked LM's, whose labels hold the tokens it replaced."""
+    """Each row's best match in the batch, and whether the batch is a masked LM's.
+
+    A masked LM's labels hold the tokens that were replaced, so the search puts those back.
+    """
     matches, labels = _matches(ids, rows), np.asarray(batch.get("labels"))
     if min(share for share, _ in matches) < 1 and labels.shape == ids.shape:
         restored = _matches(np.where(labels == -100, ids, labels), rows)
@@ -207,7 +217,7 @@ def _best_matches(
 
 
 def _matches(ids: Array, rows: list[SplitRow]) -> list[Match]:
-    """The rows are searched for, since the batch's own boundaries are what is in doubt."""
+    """Finds each row in `ids` by its tokens, since the batch's boundaries are what is in doubt."""
     is_free = np.ones(ids.shape, bool)
     found: list[Match] = []
     for tokens, offsets in rows:
