@@ -17,7 +17,7 @@ from fastcollate.data.sources.source import Numbers
 from fastcollate.inspection.sequences import TOKENS
 from fastcollate.inspection.survey import GIVEN, LINES, Survey
 
-# A smaller saving is not worth other batches.
+# Different batches are advised only if they compute less than this share of the tokens.
 _WORTHWHILE = 0.95
 
 
@@ -32,13 +32,13 @@ class Cost(NamedTuple):
 def costs_of(
     survey: Survey, collator: CollateFn, spec: CollatorSpec, batch_size: int, is_causal: bool
 ) -> dict[str, Cost]:
-    """By "plain", "max_tokens", "pack" and "compact". A way that can't be used is left out."""
+    """An epoch's cost under "plain", "max_tokens", "pack" and "compact", where each is usable."""
     totals, steps = survey.totals, survey.steps
     costs = {"plain": Cost(f"batch_size={batch_size}", totals.positions, steps)}
     tables = [table[~survey.is_bad] for table in survey.sequences.values()]
     if not totals.tokens or not tables:
         return costs
-    # A batch then has about as many real tokens as now.
+    # With this budget, a batch has about as many real tokens as now.
     usual = -(-int(max((one[:, TOKENS] * one[:, LINES]).sum() for one in tables)) // steps)
     splits_packs = spec.layout == "padded" and spec.reads_packs and survey.has_packs
     if (
@@ -60,7 +60,7 @@ def _shuffled(max_tokens: int | None, pack: int | None) -> Settings:
 
 
 def _round_up(tokens: int) -> int:
-    """To a number with three leading bits, such as 640, 768, 896 or 1024."""
+    """Rounds up to a number with three leading bits, such as 640, 768, 896 or 1024."""
     step = 1 << max(tokens.bit_length() - 3, 0)
     return -(-tokens // step) * step
 

@@ -113,7 +113,7 @@ def describe(
 def _rows_to_read(
     data: Data, spec: CollatorSpec, most: int | None
 ) -> tuple[Source, Numbers, int | None]:
-    """The source, the numbers of the rows to read, and the rows in an epoch if that is known."""
+    """The source, the indices of the rows to read, and the rows in an epoch if that is known."""
     if is_stream(data):
         most = most or _STREAM_ROWS
         first = list(map(row_fields.copy_of, islice(cast(Iterable[Row], data), most)))
@@ -209,7 +209,10 @@ class _Findings:
             yield "The stream is an iterator, so the rows that were read are gone from it."
 
     def _usual_ending(self, rows: Array) -> Iterator[str]:
-        """A chat template may end its turns with another token than the tokenizer's EOS."""
+        """Yields a note if most of these rows end with the same label, which is not the EOS.
+
+        A chat template may end its turns with another token than the tokenizer's EOS.
+        """
         assert self._labelled is not None
         for usual, count in Counter(self._labelled[rows, LAST_LABEL].tolist()).most_common(1):
             if count > max(rows.sum() / 2, 1) and usual >= 0 and hasattr(self._tokenizer, "decode"):
@@ -233,7 +236,7 @@ def _percentiles(lengths: Numbers) -> dict[int, int]:
 
 
 def _histogram(lengths: Numbers) -> dict[int, int]:
-    """Bars of a round width. The last also takes the rows past the 99th percentile."""
+    """The rows in each bin of lengths, by its start. The last bin takes the longest 1% too."""
     if not len(lengths):
         return {}
     least, most = int(lengths.min()), _percentiles(lengths)[99]
@@ -244,7 +247,10 @@ def _histogram(lengths: Numbers) -> dict[int, int]:
 
 
 def _cuts(lengths: Numbers) -> dict[int, tuple[int, int]]:
-    """For up to six powers of two, from below the median to the first that cuts nothing."""
+    """The rows and tokens that each likely `max_length` would cut.
+
+    It tries up to six powers of two, from below the median to the first that cuts nothing.
+    """
     if not len(lengths):
         return {}
     first = max(_percentiles(lengths)[50] - 1, 1).bit_length() - 1

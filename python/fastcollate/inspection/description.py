@@ -21,7 +21,7 @@ _KINDS = {
 @pickled_from_package
 @dataclass(frozen=True, repr=False)
 class Description:
-    """The reference page on looking at batches says what each field means."""
+    """What `describe` found. The reference page on looking at batches explains each field."""
 
     rows: int
     # The data's rows in an epoch, or `None` for a stream that was not read to its end.
@@ -50,12 +50,12 @@ class Description:
 
     @property
     def tokens(self) -> dict[str, int]:
-        """What an epoch computes, by "plain", "max_tokens", "pack" and "compact"."""
+        """The tokens that an epoch computes under "plain", "max_tokens", "pack" and "compact"."""
         return {method: cost.tokens for method, cost in self._costs.items()}
 
     @property
     def call(self) -> str:
-        """The line to paste."""
+        """The recommended call, as a line of code to paste."""
         return list(self._calls.values())[-1]
 
     def __repr__(self) -> str:

@@ -26,7 +26,7 @@ class Section(NamedTuple):
 
 
 def share(part: float, whole: float) -> str:
-    """Rounding never makes it look like none or all."""
+    """Formats a percentage, which is never rounded to 0% or 100%."""
     percent = 100 * part / whole if whole else 0
     if 0 < percent < 1 or 99 < percent < 100:
         return "<1%" if percent < 1 else ">99%"

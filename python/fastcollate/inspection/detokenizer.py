@@ -35,7 +35,7 @@ class Decoder:
             self._options["group_tokens"] = False
 
     def text(self, ids: list[int], before: Sequence[int] = ()) -> str:
-        """The text that `ids` add to the ids `before`, which decide on a leading space."""
+        """The text that `ids` add after the ids `before`, which determine any leading space."""
         # A fast tokenizer would drop an id outside its vocabulary without a word.
         if not (self._knows(min(ids)) and self._knows(max(ids))):
             runs = groupby(ids, self._knows)
@@ -48,7 +48,7 @@ class Decoder:
         return text or "".join(map(self.name, ids))
 
     def name(self, index: int) -> str:
-        """One token by itself. Half a character is spelled as in the vocabulary."""
+        """The text of one token. Part of a character is spelled as in the vocabulary."""
         text = self._decode([index])
         if text and _BROKEN not in text:
             return text

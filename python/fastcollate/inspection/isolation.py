@@ -20,7 +20,7 @@ from fastcollate.base.protocols import CollateFn
 from fastcollate.collators.shared.reporter import warning_afresh
 from fastcollate.data.sources.source import Numbers
 
-# These are large, and collating does not change them.
+# Attributes that a copy of a collator shares: they are large, and collating does not change them.
 _SHARED = ("tokenizer", "processor", "processing_class", "feature_extractor", "model", "config")
 _MOST_WARNINGS = 8
 _ROW = re.compile(r"\brow (\d+)")
@@ -32,7 +32,7 @@ def is_built_in(collator: CollateFn) -> bool:
 
 
 def copy_of(collator: CollateFn) -> CollateFn:
-    """A copy with its own counters and generators. What a function refers to can't be copied."""
+    """Copies a collator with its counters and generators. What a function refers to is shared."""
     holders = (
         collator,
         getattr(collator, "__self__", None),
@@ -55,10 +55,10 @@ def _has_torch() -> bool:
 
 
 class WarningLog:
-    """One message for each kind of warning."""
+    """Keeps one message for each kind of warning."""
 
     def __init__(self) -> None:
-        # The dataset's numbers for the rows of the batch that is being collated.
+        # The dataset indices of the rows in the batch that is being collated.
         self.rows: Numbers = np.zeros(0, np.int64)
         self._messages: dict[str, str] = {}
 
@@ -81,7 +81,10 @@ class WarningLog:
 
 @contextmanager
 def isolated() -> Iterator[WarningLog]:
-    """Restores the global generators afterwards. Warnings go to the log, even if given before."""
+    """Yields a log of the block's warnings, and restores the global random generators afterwards.
+
+    The log also gets warnings that were already given before the block.
+    """
     log = WarningLog()
     with ExitStack() as scope:
         scope.callback(random.setstate, random.getstate())

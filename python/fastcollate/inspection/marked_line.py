@@ -15,7 +15,7 @@ from fastcollate.base.protocols import Array
 from fastcollate.inspection.detokenizer import Decoder
 from fastcollate.inspection.sequences import END, LINE, START, LabelKind, TokenLines, as_array
 
-# So many equal tokens in a row are shown as one, with their count.
+# A run of at least this many equal tokens is folded: shown as one, with its count.
 _LEAST_FOLDED = 5
 
 
@@ -27,7 +27,7 @@ class Mark(IntEnum):
     TARGET = 2
     PADDING = 3
     LABELLED_PADDING = 4
-    # These two hold our words, and not the user's text.
+    # These two mark our annotations, and not the user's text.
     NOTE = 5
     DOCUMENT = 6
 
@@ -68,7 +68,10 @@ class MarkedLine:
             )
 
     def spans(self, decoder: Decoder, most_tokens: int) -> Iterator[Span]:
-        """A line with more tokens than that loses its middle. A folded run counts as one token."""
+        """Yields the line's spans, without its middle if it has more than `most_tokens` tokens.
+
+        A folded run counts as one token.
+        """
         count = len(self.ids)
         if count == 0:
             return
@@ -160,7 +163,9 @@ class MarkedLine:
             target = text
             # Of a character that is only partly masked, the other bytes are left out.
             pairs = zip(given, ids, strict=True)
-            shown = "".join(decoder.name(one) if one != own else "…" for one, own in pairs)
+            shown = "".join(
+                decoder.name(one) if one != original else "…" for one, original in pairs
+            )
             text = text if given == ids else shown
         else:
             target = "".join(decoder.name(label) for label in labels if label >= 0)

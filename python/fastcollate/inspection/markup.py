@@ -31,9 +31,9 @@ def escaped(text: str, keep: str = "") -> str:
 
 
 def visible(text: str, is_first: bool = True, is_last: bool = True) -> str:
-    """Also marks line breaks, tabs and spaces. A single space between words needs no mark.
+    """Escapes text, and marks its line breaks, tabs and spaces, but no single space between words.
 
-    The flags say whether nothing comes before the text, and nothing after it.
+    `is_first` says that nothing comes before the text, and `is_last` that nothing comes after it.
     """
     before, after = "." * (not is_first), "." * (not is_last)
     text = before + escaped(text, keep="\n\t") + after

@@ -11,11 +11,11 @@ from fastcollate import _native
 from fastcollate.base.known_columns import IGNORE
 from fastcollate.base.protocols import Array, Column
 
-# What labels that stand beside the ids are: the ids themselves, which the model shifts; the next
-# ids; the ids under masks; or a class for each token. "text" is a decoder's own sequence.
+# What the labels are. "causal": the ids, which the model shifts. "shifted": the next ids. "masked":
+# the ids under masks. "classes": a class for each token. "text": a decoder's target sequence.
 LabelKind = Literal["causal", "shifted", "masked", "classes", "text"]
 
-# The fields of each of `Contents.documents`.
+# The indices of the fields in each entry of `Contents.documents`.
 TOKENS, LABELLED, LAST_LABEL, LINE, START, END = range(6)
 
 # Labels that are all below this, and are not the ids, are taken for classes.
@@ -28,7 +28,7 @@ class TokenLines(NamedTuple):
     # `input_ids`, `anchor_input_ids`, `passage.input_ids`, or `labels` for a decoder.
     name: str
     ids: Array
-    # 0 for padding. It may number the documents.
+    # 0 for padding. Tokens have 1, or the number of their document.
     mask: Array | None
     labels: Array | None
     token_types: Column
@@ -44,7 +44,7 @@ class Totals(NamedTuple):
 
     positions: int = 0
     tokens: int = 0
-    # The tokens in sequences that have labels for their tokens, and those that have one.
+    # The tokens in sequences with per-token labels, and how many of those have a label.
     may_be_labelled: int = 0
     labelled: int = 0
     shared: int = 0
@@ -70,7 +70,10 @@ class Totals(NamedTuple):
 
 
 def special_ids(tokenizer: Any, pad_id: int | None = None) -> _native.SpecialIds:
-    """`tokenizer` may be `None`. `pad_id` overrides its own."""
+    """The pad, mask and whitespace ids of `tokenizer`, which may be `None`.
+
+    `pad_id` overrides the tokenizer's.
+    """
     blank = set()
     for text in ("\n", "\n\n", " ", " \n", "\r\n") if hasattr(tokenizer, "tokenize") else ():
         blank.update(tokenizer.encode(text, add_special_tokens=False))
@@ -83,7 +86,7 @@ def special_ids(tokenizer: Any, pad_id: int | None = None) -> _native.SpecialIds
 
 
 def as_array(column: Column) -> Array:
-    """Lists, or a tensor of any framework on any device."""
+    """Converts lists, or a tensor of any framework on any device, to NumPy."""
     if hasattr(column, "detach"):
         column = column.detach().cpu()
         # NumPy has no bfloat16.
@@ -94,7 +97,10 @@ def as_array(column: Column) -> Array:
 def sequences_of(
     batch: Mapping[str, Column], special: _native.SpecialIds, has_decoder: bool = False
 ) -> list[TokenLines]:
-    """The plain ids come first. `has_decoder` says that the labels are a text of their own."""
+    """Finds the batch's token sequences, with `input_ids` first.
+
+    `has_decoder` says that the labels are a decoder's target, and so a separate sequence.
+    """
     found: list[TokenLines] = []
     for name, column in batch.items():
         if not isinstance(name, str) or column is None:
@@ -113,7 +119,7 @@ def sequences_of(
 
 
 def _integers(column: Column) -> Array | None:
-    """`None` unless the column holds integers or bools."""
+    """The column as int64; `None` unless it holds integers or bools."""
     if column is None or isinstance(column, Mapping):
         return None
     array = column if type(column) is np.ndarray else as_array(column)
@@ -121,7 +127,7 @@ def _integers(column: Column) -> Array | None:
 
 
 def _beside(ids: Array, column: Column) -> Array | None:
-    """A column as lines, if it has a whole number for each of the `ids`."""
+    """The column as int64 of shape (lines, width); `None` unless it has the shape of `ids`."""
     if column is None or isinstance(column, Mapping) or np.shape(column) != ids.shape:
         return None
     array = column if type(column) is np.ndarray else as_array(column)
@@ -172,7 +178,7 @@ def _with_prefix(
 
 
 def text_positions(positions: Column, axes: int) -> Column:
-    """Qwen's packed positions have a leading axis, for the text and three axes of images."""
+    """The text's positions. Qwen's packed ones have a leading axis: text, then three for images."""
     has_grids = getattr(positions, "ndim", 0) == axes + 1 and positions.shape[0] == 4
     return positions[0] if has_grids else positions
 
@@ -180,7 +186,7 @@ def text_positions(positions: Column, axes: int) -> Column:
 def _document_mask(
     batch: Mapping[str, Column], prefix: str, ids: Array, has_positions: bool
 ) -> Array | None:
-    """0 for padding, and another number for each document of a line if some column says so."""
+    """A mask with 0 for padding, which numbers a line's documents if some column marks them."""
     attention = batch.get(f"{prefix}attention_mask")
     if (mask := _beside(ids, attention)) is not None:
         return mask
@@ -209,7 +215,7 @@ def _label_kind(ids: Array, labels: Array, contents: _native.Contents) -> LabelK
         return "causal"
     if contents.labels_on_mask_token:
         return "masked"
-    # The line with the most labels stands for all.
+    # The line with the most labels is taken as typical of all.
     line = contents.documents[contents.documents[:, LABELLED].argmax(), LINE]
     has_label = labels[line] >= 0
     is_next = (labels[line, :-1] == ids[line, 1:])[has_label[:-1]]
@@ -227,7 +233,7 @@ def _label_kind(ids: Array, labels: Array, contents: _native.Contents) -> LabelK
 def _decoder_text(
     batch: Mapping[str, Column], prefix: str, labels: Array, special: _native.SpecialIds
 ) -> Iterator[TokenLines]:
-    """Gives nothing for labels that are a class, or a 0 or 1 for each of many classes."""
+    """Yields the labels as a decoder's target sequence, unless they are classes or multi-hot."""
     if labels.ndim != 2 or (labels.size and labels.min() >= 0 and labels.max() <= 1):
         return
     mask = _beside(labels, batch.get(f"{prefix}decoder_attention_mask"))

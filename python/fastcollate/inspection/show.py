@@ -24,7 +24,7 @@ from fastcollate.inspection.sequences import (
 from fastcollate.inspection.view import BatchView, Passage
 
 _MOST_CHOICES, _MOST_LABELS = 8, 16
-# How the names end of the columns that `sequences_of` reads.
+# The suffixes of the names of the columns that `sequences_of` reads.
 _READ = (
     *("input_ids", "position_ids", "token_type_ids", "attention_mask", "labels"),
     *("completion_mask", "segment_ids", "seq_idx", "seq_lengths"),
@@ -45,7 +45,7 @@ def show(batch: Any, tokenizer: Any, *, max_rows: int = 8, max_tokens: int = 512
       lists are ⟦[MASK]→mu⟧table
 
     Args:
-        batch: Any library's, as lists, arrays or tensors. One row, or just ids, will do too.
+        batch: A batch from any library, as lists, arrays or tensors. One row, or just ids, will do.
         tokenizer: The batch's tokenizer, or its processor.
         max_rows: How many rows to show.
         max_tokens: How many tokens to show of each row, half from its start and half from its end.
@@ -119,7 +119,7 @@ def _no_tokens(columns: Mapping[str, Column]) -> ValueError:
 
 
 def _row(columns: Mapping[str, Column], row: int, size: int) -> Columns:
-    """A batch of that row alone. Only it is converted, so a huge batch costs no more."""
+    """A batch of this row alone. No other row is converted, so a huge batch costs no more."""
     found: Columns = {}
     for name, column in columns.items():
         if isinstance(column, Mapping):
@@ -146,7 +146,10 @@ def _length(column: Column) -> int | None:
 
 
 def _titles(columns: Columns, size: int, most: int) -> dict[int, str]:
-    """The rows to show. DPO's batch has all the chosen answers, and then all the rejected ones."""
+    """The title of each row to show, by its index.
+
+    DPO's batch has all the chosen answers and then all the rejected ones, and is shown in pairs.
+    """
     has_pairs = columns.keys() & {"completion_mask", "labels", "label"} == {"completion_mask"}
     pairs = [(row, row + size // 2) for row in range(min(size, max(most, 2)) // 2)]
     if has_pairs and size % 2 == 0 and all(_have_one_prompt(columns, *pair) for pair in pairs):
@@ -165,7 +168,10 @@ def _have_one_prompt(columns: Columns, *rows: int) -> bool:
 
 
 def _usual_kinds(rows: list[list[TokenLines]]) -> dict[str, LabelKind]:
-    """One row may mislead, as when masked LM leaves its only target unchanged."""
+    """Each sequence's kind of labels, by a vote over the rows.
+
+    One row may mislead, as when masked LM leaves its only target unchanged.
+    """
     votes: dict[str, Counter[LabelKind]] = {}
     for one in (one for sequences in rows for one in sequences if one.kind):
         assert one.kind is not None
@@ -192,7 +198,7 @@ def _facts(line: MarkedLine, sequence: TokenLines) -> Iterator[str]:
 
 
 def _row_labels(columns: Columns, row: int, size: int, found: list[TokenLines]) -> Iterator[str]:
-    """Classes and scores, which belong to no token."""
+    """Yields the row's classes and scores as text. They belong to no token."""
     has_token_labels = any(one.labels is not None for one in found)
     for name in _ROW_LABELS:
         if _length(columns.get(name)) == size and not (name == "labels" and has_token_labels):
@@ -200,7 +206,7 @@ def _row_labels(columns: Columns, row: int, size: int, found: list[TokenLines]) 
 
 
 def _document_labels(columns: Columns, size: int) -> str | None:
-    """A packed batch may have a class for each document."""
+    """The labels as text if they are not one for each row, as with a class for each document."""
     labels = columns.get("labels")
     return None if _length(labels) in (None, size) else _shortened(labels)
 

@@ -30,17 +30,21 @@ from fastcollate.inspection.sequences import (
     special_ids,
 )
 
-# What is recorded of each sequence of a row. The first three are as in `Contents.documents`.
-# GIVEN and UNPADDED are its length in the data, with its own padding and without. LIMIT is the
-# longest that any sequence of its batch can have been. LINES is its number of lines in the batch.
+# The fields that are recorded for each sequence of a row, after the first three of
+# `Contents.documents`. GIVEN and UNPADDED are its length in the data, with and without any padding
+# that it came with. LIMIT is the longest that any sequence of its batch can have been. LINES is its
+# number of lines in the batch.
 GIVEN, UNPADDED, LIMIT, LINES = range(3, 7)
-# If so many rows fail and none works, the fault is not in the rows.
+# If the first this many rows all fail, the fault is not in the rows, and the survey stops.
 _MOST_FAILURES_AT_FIRST = 1000
 _KEPT_ERRORS = 5
 
 
 class Survey:
-    """A row's *place* is its position among the rows read, and its *number* that in the data."""
+    """Collates batches, and records each row's lengths, labels and errors.
+
+    A row's *place* is its index among the rows read, and its *number* is its index in the data.
+    """
 
     def __init__(
         self, source: Source, collator: CollateFn, spec: CollatorSpec, tokenizer: Any
@@ -59,7 +63,7 @@ class Survey:
         self.totals = Totals()
         # For each sequence of the batches, a table with a line for each place.
         self.sequences: dict[str, Numbers] = {}
-        # For each of them, how many labels of each kind it had.
+        # For each sequence, how many labels of each kind it had.
         self.kinds: dict[str, Counter[LabelKind | None]] = {}
         self.is_bad = np.zeros(0, bool)
         self.has_row_labels = self.has_packs = False
@@ -125,7 +129,7 @@ class Survey:
             table[places, :GIVEN], lines = found
             if given is not None:
                 table[places, GIVEN:LIMIT] = given
-            # Without a mask, what looks like padding may be the row's own tokens.
+            # Without an attention mask, what looks like padding may be real tokens.
             is_sure = one.mask is not None and one.kind != "text"
             table[places, LIMIT:] = one.contents.longest if is_sure else one.ids.shape[1], lines
         return True
@@ -153,7 +157,7 @@ class Survey:
                         rows, self._collator_spec.fields, self._collator_spec.ids
                     )[group]
                     (found[at],) = self._measured(cells, [name])
-        except (KeyError, ValueError):  # The collator takes rows of its own kind, such as text.
+        except (KeyError, ValueError):  # The rows are in another format, such as text.
             return [None] * len(names)
         return found
 
@@ -179,7 +183,10 @@ class Survey:
         return self._of_packs(documents, row_ends.searchsorted(ends), rows), 1
 
     def _is_in_order(self, lengths: Numbers, given: Numbers | None) -> bool:
-        """A user's collator may sort its rows, and a pack may make up for an empty row."""
+        """Whether the batch's documents are the rows, in their order.
+
+        A user's collator may sort its rows, and a pack may make up for an empty row in the count.
+        """
         if given is None or len(lengths) == 1:
             return True
         if self._is_built_in:
@@ -187,7 +194,7 @@ class Survey:
         return bool((lengths == np.minimum(given[:, 1], lengths.max())).all())
 
     def _of_alternatives(self, documents: Numbers) -> tuple[Numbers, int]:
-        """For choices or answers, along the second axis. A row is as good as the worst of them."""
+        """Reduces each row's choices or answers, along the second axis, to the worst figures."""
         last_labels = documents[..., LAST_LABEL]
         worst = (last_labels != self._eos_id).argmax(1)
         found = [
@@ -203,13 +210,13 @@ class Survey:
         np.add.at(found[:, :LAST_LABEL], owners, documents[:, :LAST_LABEL])
         found[:, LAST_LABEL] = -1
         last_labels = documents[:, LAST_LABEL]
-        # A document that ends with another label than the EOS stands for its pack.
+        # A pack's last label is one that is not the EOS, if any of its documents ends so.
         for chosen in (last_labels >= 0, (last_labels >= 0) & (last_labels != self._eos_id)):
             found[owners[chosen], LAST_LABEL] = last_labels[chosen]
         return found
 
     def _add_despite_errors(self, places: Numbers) -> None:
-        """Leaves out the rows that fail by themselves, and then those that fail among the rest."""
+        """Adds a batch without the rows that fail alone, or that fail beside the other rows."""
         places = np.array([place for place in places if self._works_alone(place)], np.int64)
         while len(places):
             try:

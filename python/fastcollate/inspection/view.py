@@ -76,7 +76,7 @@ class BatchView:
             )
         for note in self._notes:
             parts.append(f'<div style="margin-top:.7em">{html.escape(escaped(note))}</div>')
-        # The classes keep Jupyter's MathJax from reading a `$` in the text.
+        # The CSS classes keep Jupyter's MathJax from reading a `$` in the text.
         return (
             f'<div class="tex2jax_ignore mathjax_ignore" style="{PAGE_STYLE};text-align:left">'
             f"{''.join(parts)}</div>"

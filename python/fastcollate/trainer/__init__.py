@@ -1,4 +1,4 @@
-"""Puts our collators and batching into a trainer that is already built."""
+"""The public `attach` and `profile`, which work on a trainer that is already built."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def attach(
             `max_tokens`. `attach` runs the model to find a layout in which packed rows can't
             attend to each other. Evaluation stays padded.
         compact: Skips the work on padding, on logits without a label and on shared prefixes. Each
-            step keeps its rows, loss and gradient. It serves any collator, and also GRPO, RLOO and
+            step keeps its rows, loss and gradient. It works with any collator, GRPO, RLOO and
             sentence-transformers. A name asks for one method: "split" runs rows of similar length
             together, "join" skips the padding, "prefix" also computes shared prefixes once, and
             "sparse" skips the logits.
@@ -85,7 +85,7 @@ def profile(trainer: Trainer) -> Profile:
     Returns:
         A report. `seconds` is one batch's forward and backward pass, and `fetching` the share of a
         step spent waiting for data. `padding` and `unlabelled` are shares of the positions.
-        `speedup` is that of `compact=True`, and `ways` gives each method's `speedup`,
+        `speedup` is the gain of `compact=True`, and `ways` gives each method's `speedup`,
         `gradient_difference` and `problem`. `max_tokens` is a budget that keeps the number of
         steps, `data` describes a sample of the rows, `notes` has further advice, and `call` is the
         line to paste.

@@ -1,6 +1,6 @@
-"""The methods by which an attached trainer differs from its class.
+"""Implements `attach`, which makes the trainer an instance of a subclass with our methods.
 
-They are a subclass's, since wrappers set on the object would refer back to it. The trainer, its
+Wrappers set on the object would refer back to it, and make a reference cycle. The trainer, its
 model and its workers would then outlive `del trainer`, until the next garbage collection.
 """
 
@@ -45,7 +45,7 @@ class _Attachment:
     budget: Budget | None = None
     remedy: Remedy = field(default_factory=Remedy)
     callback: CheckpointCallback = field(default_factory=CheckpointCallback)
-    # The weights of the step's remaining batches, and that of the one being trained on.
+    # The loss weights of the step's remaining batches, and of the batch being trained on.
     waiting: deque[Tensor] = field(default_factory=deque)
     weight: Tensor | None = None
 
@@ -76,13 +76,19 @@ class CollatingMixin(Trainer):  # type: ignore[misc]
     def compare_trainer_and_checkpoint_args(
         self, args: TrainingArguments, state: TrainerState
     ) -> None:
-        """The trainer calls this between loading its state and finding its place in the data."""
+        """Also steers a resumed run to the checkpoint's place in the data.
+
+        The trainer calls this between loading its state and computing that place.
+        """
         super().compare_trainer_and_checkpoint_args(args, state)
         self._fastcollate.callback.lead_to_place(state)
 
     @private_api.RUN_EPOCH.override
     def _with_this_epochs_length(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        """transformers 5 measures its loader once, but an epoch may be longer than the first."""
+        """Runs an epoch with its true number of batches.
+
+        transformers 5 measures its loader once, but an epoch may be longer than the first.
+        """
         planned = getattr(self._fastcollate.callback.current, "planned", None)
         if isinstance(planned, PlannedBatches):
             updates = -(-len(planned) // self.args.gradient_accumulation_steps)
@@ -140,7 +146,7 @@ def _subclass(kind: type, *mixins: type) -> type:
 
 
 def attach_to(trainer: Trainer, budget: Budget | None, compact: CompactOptions | None) -> None:
-    """Makes every check before it changes the trainer."""
+    """Attaches to the trainer, which is changed only after every check has passed."""
     collates = compact is None or budget is not None or has_replacement(trainer.data_collator)
     _check_not_patched(trainer, collates=collates, compacts=compact is not None)
     remedy = None
@@ -176,7 +182,10 @@ def _mixins(trainer: Trainer, collates: bool, compacts: bool) -> list[type]:
 def _install(
     trainer: Trainer, budget: Budget | None, remedy: Remedy | None, compact: CompactOptions | None
 ) -> None:
-    """Without a `remedy`, the collator is the user's own, and the loaders stay the trainer's."""
+    """Gives the trainer its new class, callback and state.
+
+    Without a `remedy`, the trainer keeps the user's collator and its usual DataLoaders.
+    """
     if isinstance(trainer, CollatingMixin) and remedy is None:
         trainer.remove_callback(trainer._fastcollate.callback)
     elif not isinstance(trainer, CollatingMixin) and remedy is not None:

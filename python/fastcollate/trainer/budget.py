@@ -1,4 +1,4 @@
-"""Training batches by a budget of tokens or in packs, and the trainers that can't take them."""
+"""Plans training batches for `max_tokens` or `pack`, and refuses trainers that can't take them."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from fastcollate.model.causality import has_encoder
 from fastcollate.trainer import collator_copies
 from fastcollate.trainer.known_trainers import ranks_share_batches, stock_class
 
-# Of so many batches, the one with the most rows is tried on the model.
+# Of the first this many batches, the one with the most rows is tried on the model.
 _BATCHES_READ = 1024
 # `CheckpointCallback` keeps the real collator's epoch and state, so the samplers must not.
 _NO_COLLATOR = list
@@ -92,7 +92,7 @@ class Budget:
         ranks: StepsAtWorldSize | None,
         old: OldPlan,
     ) -> StreamSampler:
-        """This rank's sampler or, given earlier `ranks`, that of the first of them.
+        """The sampler of a stream: this rank's or, given an earlier run's `ranks`, its rank 0's.
 
         All ranks read the whole stream, unless it is split by node.
         """
@@ -116,10 +116,10 @@ class Budget:
     def trial_batches(
         self, trainer: Trainer, collator: CollateFn, window: int | None
     ) -> tuple[list[list[Row]], NDArray[np.int64]]:
-        """Batches to try the model on, and the lengths of all rows.
+        """Returns batches to try the model on, and the lengths of all rows.
 
-        The batches are a full one and, if it is longer than the attention `window`, the longest
-        row. All ranks try the same batches, so that they find the same layout or all raise.
+        One batch is a full one. A second has the longest row, if that is longer than the attention
+        `window`. All ranks try the same batches, so that they find the same layout or all raise.
         """
         data, sampler = self.plan(trainer, collator, rank=0)
         batches = [max(islice(sampler, _BATCHES_READ), key=len)]
@@ -131,12 +131,13 @@ class Budget:
 
 
 def _obstacle(trainer: Trainer, collator: CollateFn, packs: bool) -> str | None:
-    """What is in the way, and what to do about it."""
+    """Why the trainer can't take a budget, and what to do about it; `None` if it can."""
     args, data = trainer.args, trainer.train_dataset
     if data is None:
         return "a trainer that has no train_dataset; give it one"
     kind = stock_class(trainer)
-    # KTO asks for its rows in order, but each of them brings the other row's answer that it needs.
+    # KTO asks for its rows in order, but each row already holds the other row's answer that it
+    # needs, so the rows may be reordered.
     is_kto = private_api.GET_TRAIN_SAMPLER.of(kind).__module__ == "trl.trainer.kto_trainer"
     bypassed = ["get_train_dataloader", private_api.GET_DATALOADER.name]
     bypassed += [] if is_kto else [private_api.GET_TRAIN_SAMPLER.name]
@@ -173,5 +174,5 @@ def seed_of(args: TrainingArguments) -> int:
 
 
 def read_in_place(dataset: Dataset) -> Dataset:
-    """A subclass may fetch rows in its own way, and is left to."""
+    """Wraps a `datasets.Dataset` in `zero_copy`, but no subclass, which may fetch differently."""
     return zero_copy(dataset) if type(dataset) is sys.modules["datasets"].Dataset else dataset

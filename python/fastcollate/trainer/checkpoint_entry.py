@@ -16,13 +16,13 @@ from fastcollate.data.loader.saved_state import read_position
 from fastcollate.data.loader.settings import StepsAtWorldSize
 
 VERSION = 2
-# Its key among the `stateful_callbacks`. As an `ExportableState`, our callback would be restored
-# only on request, and then as a new object with no loader.
+# The entry's key among the `stateful_callbacks`. As an `ExportableState`, our callback would be
+# restored only on request, and then as a new object with no loader.
 _KEY = "fastcollate"
 
 
 class Place(NamedTuple):
-    """How far a run is. A position counts batches, of which an optimizer step may take several."""
+    """A run's progress. `position` counts batches, and an optimizer step may take several."""
 
     position: Position
     # The optimizer's steps in this epoch.
@@ -30,12 +30,12 @@ class Place(NamedTuple):
 
 
 class Entry(NamedTuple):
-    # What decides the batches, or `None` if the trainer's own sampler does.
+    # The settings that determine the batches, or `None` if the trainer's sampler makes them.
     batching: Mapping[str, Any] | None
     collator: Any
     # `None` in version 1, and for a run without a budget.
     place: Place | None
-    # Whether the entry is from before the undercounted plan of `old_plans` was replaced.
+    # Whether the entry was saved by a release that used the "undercounted" plan of `old_plans`.
     is_undercounted: bool = False
 
     @classmethod
@@ -78,7 +78,7 @@ class Entry(NamedTuple):
         return StepsAtWorldSize(self.batching["world_size"], self.batching["drop_last"], steps)
 
     def old_plan(self, steps: int) -> OldPlan:
-        """Which of the `steps` that were taken of a stream followed an older plan."""
+        """Which of the first `steps` steps on a stream followed an older release's plan."""
         if self.is_undercounted or self.place is None:
             return OldPlan(undercounted_steps=steps)
         return self.place.position.old_plan

@@ -1,4 +1,4 @@
-"""Follows a trainer through its epochs, and into and out of its checkpoints."""
+"""Tracks a trainer's place in the data, saves it in checkpoints, and restores it on resuming."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class TrainingLoader(NamedTuple):
     collate: Training
     # The rest is `None` if the trainer's own sampler makes the batches.
     planned: PlannedBatches | PlannedStream | None = None
-    # What decides the batches.
+    # The settings that determine the batches. A checkpoint records them.
     batching: dict[str, Any] | None = None
     # The rows of an average batch. A pair of answers counts as two.
     mean_rows: float | None = None
@@ -46,7 +46,10 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         return getattr(self, "_current", None)
 
     def schedule(self, args: TrainingArguments, per_epoch: int) -> Schedule | None:
-        """Takes a budget's batches to the checkpoint's place, and gives the length of the run."""
+        """Moves a budget's sampler to the checkpoint's place, and returns the run's length.
+
+        Returns `None` if the trainer's estimate of that length stands.
+        """
         planned, batching = self.latest.planned, self.latest.batching
         self._nominal_step = None
         if not isinstance(planned, PlannedBatches) or batching is None:
@@ -113,7 +116,8 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         current, position = self._current, self._position
-        # The trainer's own call may not reach the sampler of a loader that skips batches.
+        # The trainer's call of `set_epoch` may not reach the sampler of a loader that skips
+        # batches.
         if hasattr(current.loader, "set_epoch"):
             current.loader.set_epoch(position.epoch)
         current.collate.begin(position.epoch, position.step, self._restored)

@@ -1,4 +1,8 @@
-"""What a trainer's DataLoaders call in place of the collator, to decide each batch's masks."""
+"""The collator wrappers for a trainer's DataLoaders, and the columns that the trainer must keep.
+
+The wrappers seed each batch's random masking. `keeping` stops the trainer from removing columns
+that the collator reads, and `warn_of_unread` warns of removed columns that matter.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +28,7 @@ if TYPE_CHECKING:
     from transformers import Trainer
 
 
-# The passes begun, the epoch, and its first batch.
+# Shared with workers: the number of passes begun, the epoch, and the pass's first batch.
 _PASS = struct.Struct("3q")
 
 
@@ -34,18 +38,21 @@ class _EvaluationSeed(BatchSeed):
 
 
 class Collating:
-    """For evaluation: a row's mask follows from its tokens, whatever the batch, rank or epoch."""
+    """Wraps a collator for evaluation. A row's random masking depends only on its tokens.
+
+    So the masking is the same whatever the batch, rank or epoch.
+    """
 
     # Raises if a batch can't be used, given the batch and the count of its rows.
     _check_batch: Callable[[Columns, int], None] | None = None
 
     def __init__(self, collator: CollateFn, hidden: list[str], remedy: Remedy) -> None:
-        """`hidden` are the columns that were kept for the collator alone."""
+        """`hidden` names the columns that are kept for the collator, and not given to the model."""
         self.collator: Any = collator
         self._hidden, self._remedy = hidden, remedy
 
     def __getattr__(self, name: str) -> Any:
-        """A subclass of the trainer may look at the collator while it makes a loader."""
+        """Forwards to the collator, which a trainer subclass may look at as it makes a loader."""
         if name == "collator" or name.startswith("_"):
             raise AttributeError(name)
         return getattr(self.collator, name)
@@ -63,7 +70,10 @@ class Collating:
 
 
 class Training(Collating):
-    """Masks follow from the seed, the epoch and the batch's place, so resuming needs no count."""
+    """Wraps a collator for training, and seeds its masking by the epoch and the batch's index.
+
+    So resuming needs no saved count of random draws.
+    """
 
     def __init__(
         self,
@@ -80,14 +90,14 @@ class Training(Collating):
         # Persistent workers must see a new pass begin.
         self._shared = shared_bytes(_PASS.size)
         self._pass = self._made = 0
-        # To resume a stream, the trainer collates so many batches again, and then skips them.
+        # To resume a stream, the trainer collates this many batches again, and then skips them.
         self.replayed = 0
-        # The states of a collator that has its own, by the batches of the epoch made until then.
-        # accelerate reads ahead, so the latest is not the one for a checkpoint.
+        # A stateful collator's `state_dict()`, by the number of batches made in the epoch so far.
+        # accelerate prefetches, so the latest state is not the one for a checkpoint.
         self._states: dict[int, object] = {}
 
     def begin(self, epoch: int, first: int, state: object) -> None:
-        """Starts a pass at batch `first`, with the collator as `state` left it if there is one."""
+        """Starts a pass at batch `first`, and loads any `state` into the collator."""
         if state is not None:
             self.collator.load_state_dict(copy.deepcopy(state))
         self._states = {first: self._own_state()}
@@ -112,7 +122,7 @@ class Training(Collating):
         return batch
 
     def state_after(self, batches: int) -> object:
-        """The collator's own state once it had made so many. Earlier ones are forgotten."""
+        """The collator's state after it had made this many batches. Earlier states are dropped."""
         self._states = {made: kept for made, kept in self._states.items() if made >= batches}
         return self._states[batches] if batches in self._states else self._own_state()
 
@@ -130,7 +140,10 @@ def _read_by(collator: CollateFn) -> list[str]:
 
 @contextmanager
 def keeping(trainer: Trainer, collator: CollateFn) -> Iterator[list[str]]:
-    """Meanwhile the trainer keeps the collator's columns too. Gives those not for the model."""
+    """Within the block, the trainer also keeps the columns that the collator reads.
+
+    Yields the added columns, which the model does not take.
+    """
     if not trainer.args.remove_unused_columns:
         yield []
         return
@@ -144,7 +157,10 @@ def keeping(trainer: Trainer, collator: CollateFn) -> Iterator[list[str]]:
 
 
 def warn_of_unread(trainer: Trainer, collator: CollateFn) -> None:
-    """A collator objects to these columns itself, but under a trainer it never sees them."""
+    """Warns if the rows have `seq_lengths` or a prompt mask that the collator does not read.
+
+    A collator would object to these columns itself, but the trainer removes them first.
+    """
     if not trainer.args.remove_unused_columns:
         return
     data = trainer.train_dataset

@@ -1,4 +1,4 @@
-"""Copies of the trainer's collator in another layout. The user's own is never changed."""
+"""Copies of the trainer's collator in another layout. The user's collator is never changed."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from fastcollate.collators.shared.packed import Packed
 
 
 def packed(collator: CollateFn) -> CollateFn:
-    """One that joins rows, if this kind can."""
+    """The collator with a packed layout, or unchanged if its class has none."""
     if spec_of(collator).layout == "packed":
         return collator
     if hasattr(collator, "layout"):
@@ -23,19 +23,19 @@ def packed(collator: CollateFn) -> CollateFn:
 
 
 def padded(collator: CollateFn) -> CollateFn:
-    """One without its packed `layout`."""
+    """The collator without its packed `layout`."""
     has_layout = isinstance(getattr(collator, "layout", None), Packed)
     return _changed(collator, layout=None) if has_layout else collator
 
 
 def options_of(collator: CollateFn) -> Packed | DataCollatorWithFlattening | None:
-    """What holds the options of its packed layout. trl's collator has none."""
+    """The object that holds the collator's packing options. trl's collator has none."""
     holder = getattr(collator, "layout", collator)
     return holder if isinstance(holder, Packed | DataCollatorWithFlattening) else None
 
 
 def with_options(collator: CollateFn, options: Mapping[str, Any]) -> CollateFn:
-    """With those of these options of `Packed` that the user left at their defaults."""
+    """The collator with these options of `Packed`, except any that the user has set."""
     if (holder := options_of(collator)) is None:
         return collator
     unset = {

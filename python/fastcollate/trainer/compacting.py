@@ -96,10 +96,11 @@ class CompactState:
     def through_backward(
         self, trainer: Trainer, model: Module, caller: Caller, report: CompactReport
     ) -> Iterator[None]:
-        """sentence-transformers' cached losses call the model again in the backward pass.
+        """Keeps compacting through the backward pass, for sentence-transformers' trainers.
 
-        That call must be compacted as the first was, or its dropout would differ. Autograd would
-        make it from another thread on a GPU, so its multithreading is turned off.
+        Their cached losses call the model again in the backward pass. That call must be compacted
+        as the first was, or its dropout would differ. Autograd would make it from another thread on
+        a GPU, so its multithreading is turned off.
         """
         with ExitStack() as scope:
             if known_trainers.is_stock_retrieval(trainer, model):
@@ -108,7 +109,10 @@ class CompactState:
             yield
 
     def raise_if_padding_got_gradient(self) -> None:
-        """Waits for the device once in an optimizer step, and not once for each batch."""
+        """Raises if a gradient reached skipped padding since the last optimizer step.
+
+        Checking once in an optimizer step avoids waiting for the device in each batch.
+        """
         reads = [one.to(self.padding_got_gradient[0].device) for one in self.padding_got_gradient]
         self.padding_got_gradient.clear()
         if reads:
@@ -136,7 +140,7 @@ class _TrainingStepMixin(Trainer):  # type: ignore[misc]
 
 
 class CompactMixin(_TrainingStepMixin):
-    """For a trainer whose `compute_loss` calls the model."""
+    """Compacts the forward passes of a trainer whose `compute_loss` calls the model."""
 
     def compute_loss(self, model: Module, inputs: Columns, *args: Any, **kwargs: Any) -> Any:
         state = self._compaction
@@ -168,7 +172,7 @@ class CompactMixin(_TrainingStepMixin):
 
 
 class OnlineCompactMixin(_TrainingStepMixin):
-    """For GRPO and RLOO. Their scoring passes go through one method, and generation does not."""
+    """Compacts GRPO's and RLOO's scoring passes, which share one method, but not generation."""
 
     _regrouping = _Regrouping()
 

@@ -1,4 +1,8 @@
-"""Which trainer this is, and what its loss reads, from the code of transformers, trl and others."""
+"""Recognises the trainers of transformers, trl and sentence-transformers.
+
+It says which of the model's outputs each one's loss uses, and which trainers and kinds of
+parallelism `attach` or `compact` can't support.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +19,11 @@ if TYPE_CHECKING:
     from transformers import Trainer
 
 
-# These use nothing of the model's outputs but what it computes from the labels.
+# These trainers use only the loss that the model computes from the labels.
 SUMS_OVER_ROWS = {"Trainer", "Seq2SeqTrainer", "SFTTrainer"}
 KNOWN = SUMS_OVER_ROWS | {"DPOTrainer", "KTOTrainer", "RewardTrainer"}
 ONLINE = {"GRPOTrainer", "RLOOTrainer"}
-# Of sentence-transformers. Its stock losses for these use only the pooled outputs.
+# sentence-transformers' trainers. Their stock losses use only the pooled outputs.
 _RETRIEVAL = {"BaseTrainer", "CrossEncoderTrainer"}
 _RETRIEVAL_LOSSES = tuple(
     f"sentence_transformers.{kind}.losses." for kind in ("sentence_transformer", "cross_encoder")
@@ -28,7 +32,7 @@ _PACKAGES = ("transformers.", "trl.trainer.", "sentence_transformers.")
 
 
 def is_defined_by(names: set[str], trainer: Trainer, *methods: str) -> bool:
-    """Whether no subclass has overridden what these classes of the libraries define."""
+    """Whether all of these `methods` come from the library classes in `names`, not an override."""
     found = (getattr(stock_class(trainer), name, None) for name in methods)
     return all(
         method.__module__.startswith(_PACKAGES) and method.__qualname__.partition(".")[0] in names
@@ -38,7 +42,7 @@ def is_defined_by(names: set[str], trainer: Trainer, *methods: str) -> bool:
 
 
 def is_among(names: set[str], trainer: Trainer) -> bool:
-    """Whether the loss is that of one of these trainers."""
+    """Whether the trainer computes the unchanged loss of one of the classes in `names`."""
     # trl sets a string, to keep the trainer from scaling its loss.
     is_users = callable(trainer.compute_loss_func)
     return not is_users and is_defined_by(
@@ -55,7 +59,7 @@ def is_stock_retrieval(trainer: Trainer, model: Module) -> bool:
 
 
 def loss_modules(trainer: Trainer) -> list[Module]:
-    """sentence-transformers' losses are modules, one for each dataset."""
+    """The losses of a sentence-transformers trainer, which are modules, one for each dataset."""
     loss = getattr(trainer, "loss", None)
     found = loss.values() if isinstance(loss, dict) else [loss]
     return [one for one in found if isinstance(one, Module)]
@@ -94,7 +98,7 @@ def obstacle(trainer: Trainer) -> str | None:
 
 
 def unsupported_trainer(trainer: Trainer) -> str | None:
-    # Several log means over all logits, or generate within their loss.
+    # Several of trl's other trainers log means over all logits, or generate within their loss.
     of_trl = next((one for one in type(trainer).__mro__ if one.__module__.startswith("trl.")), None)
     if (
         of_trl
@@ -111,7 +115,7 @@ def stock_class(trainer: Trainer) -> type[Trainer]:
 
 
 def is_online(trainer: Trainer) -> bool:
-    """Whether it generates its own batches, as GRPO and RLOO do."""
+    """Whether the trainer generates its batches with the model, as GRPO and RLOO do."""
     kinds = (kind for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.trainer."))
     return any(kind.__name__ in ("GRPOTrainer", "RLOOTrainer") for kind in kinds)
 

@@ -1,4 +1,4 @@
-"""An attached trainer's DataLoaders, for the collator, rows and arguments that it has now."""
+"""Builds an attached trainer's DataLoaders from its current collator, rows and arguments."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ from fastcollate.trainer.resuming import PlannedBatches, PlannedStream
 def for_evaluation(
     trainer: Trainer, budget: Budget | None, remedy: Remedy, gathers: bool
 ) -> Iterator[None]:
-    """`gathers` says whether the predictions are kept, which takes a line for each row."""
+    """Within the block, the trainer's `data_collator` is wrapped for evaluation.
+
+    `gathers` says whether the predictions are kept, in which case rows must not share a line.
+    """
     collator, gathers = trainer.data_collator, gathers and not trainer.args.prediction_loss_only
     if gathers or (budget and budget.pack):
         collator = collator_copies.padded(collator)
@@ -47,7 +50,10 @@ def for_evaluation(
 
 
 def _check_lines(ids: str, batch: Columns, rows: int) -> None:
-    """accelerate cuts the last predictions to the count of rows, to drop those that it repeats."""
+    """Raises if a batch has more lines than rows, since predictions would be lost.
+
+    accelerate cuts the last predictions to the count of rows, to drop those that it repeats.
+    """
     if (lines := len(batch.get(ids, ()))) > rows:
         raise ValueError(
             f"the rows are packs, and {rows} of them gave {lines} lines, but the trainer keeps one "
@@ -87,11 +93,13 @@ def for_training(
     return TrainingLoader(loader, collate, planned, batching, mean_lines)
 
 
-def _mean_over_ranks(trainer: Trainer, own: float) -> float:
-    """Ranks with a stream each have other first rows."""
+def _mean_over_ranks(trainer: Trainer, value: float) -> float:
+    """Averages `value` over the ranks if the stream is split by node, since their rows differ."""
     if getattr(trainer.train_dataset, "_distributed", None) is None:
-        return own
-    return float(trainer.accelerator.reduce(torch.tensor(own, device=trainer.args.device), "mean"))
+        return value
+    return float(
+        trainer.accelerator.reduce(torch.tensor(value, device=trainer.args.device), "mean")
+    )
 
 
 @contextmanager
@@ -139,7 +147,7 @@ def _prepared(
 
 
 def _described(state: dict[str, Any], args: TrainingArguments) -> dict[str, Any]:
-    """All that decides which batches a number of steps has used up."""
+    """The settings that determine which batches a number of steps has used up."""
     names = ("rows", "max_tokens", "pack", "seed", "world_size", "drop_last")
     settings = state["settings"]
     described = {name: settings[name] for name in names} | {

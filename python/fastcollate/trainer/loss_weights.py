@@ -1,4 +1,4 @@
-"""Weighs the losses of batches that differ in size.
+"""Weights the losses of batches that differ in size, and gathers their tensors across ranks.
 
 A model's loss is a batch's mean, so a row among few would count for more than a row among many.
 The trainer's remedy, `num_items_in_batch`, is taken by some models and ignored by others, and
@@ -21,7 +21,10 @@ from fastcollate.trainer.versions import transformers_version
 
 
 def of(trainer: Trainer, batches: list[Columns], mean_rows: float | None) -> list[Tensor]:
-    """The weights of a step's batches. There are none for the trainer's own, or a user's loss."""
+    """The loss weight of each batch in an optimizer step.
+
+    The list is empty if the trainer's sampler made the batches, or the user supplies the loss.
+    """
     is_users = trainer.compute_loss_func or getattr(trainer, "loss_is_scaled_for_ga", None)
     if mean_rows is None or is_users or not batches:
         return []
@@ -29,7 +32,7 @@ def of(trainer: Trainer, batches: list[Columns], mean_rows: float | None) -> lis
     steps = trainer.args.gradient_accumulation_steps
     scale = 1 if transformers_version() >= (4, 56) else steps / len(batches)
     labels: Tensor = batches[0].get("labels")
-    # This must come out the same on all ranks, so it can't depend on a width.
+    # All ranks must take the same branch here, so the test can't depend on a batch's width.
     if not torch.is_tensor(labels) or labels.ndim < 2 or labels.is_floating_point():
         rows = torch.tensor([_rows(batch) for batch in batches], device=trainer.args.device)
         return list(scale * rows / mean_rows)
@@ -44,7 +47,7 @@ def of(trainer: Trainer, batches: list[Columns], mean_rows: float | None) -> lis
 
 
 def apply(result: Tensor | tuple[Tensor, ...], weight: Tensor) -> Tensor | tuple[Tensor, ...]:
-    """Weighs what `compute_loss` returned."""
+    """Multiplies the loss in `compute_loss`'s result by `weight`."""
     loss, *rest = result if isinstance(result, tuple) else (result,)
     weight = weight.to(loss.device)
     # The mean over no labels is NaN.
@@ -58,7 +61,7 @@ def _rows(batch: Columns) -> int:
 
 @contextmanager
 def gathering_unevenly(accelerator: Accelerator) -> Iterator[None]:
-    """Meanwhile its `gather` takes tensors whose first axes differ."""
+    """Within the block, `accelerator.gather` takes tensors whose length differs between ranks."""
     gather = accelerator.gather
 
     def uneven(tensor: Column) -> Column:

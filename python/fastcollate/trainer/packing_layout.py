@@ -1,4 +1,7 @@
-"""Finds what the trainer's model needs to train on packs as it would on padded rows."""
+"""Finds what the trainer's model needs to train on packs as it would on padded rows.
+
+It also checks that the collator's labels suit the model, and warns if packs would be slower.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +37,10 @@ _CHANGES_LEARNING = "pack would change what this model learns."
 
 
 def find_packing_layout(trainer: Trainer, collator: CollateFn, budget: Budget | None) -> Remedy:
-    """What to change in the training collator and its batches. Raises if nothing would do."""
+    """Returns the changes to the collator and its batches that keep packed documents apart.
+
+    Raises `ValueError` if packing would still change what the model learns.
+    """
     model, remedy = trainer.model, Remedy()
     if getattr(collator_copies.options_of(collator), "block_mask", None):
         with properties.autocast_of(trainer):
@@ -83,7 +89,7 @@ def _for_packs(
         )
         return remedy | _known_without_running(trainer)
     remedy |= remedies.find(model, probes) or Remedy()
-    # The search imitates the options. This checks the batches that they really give.
+    # The search only imitates the layout's options, so check the collator's real batches too.
     samples = _samples(trainer, collator, batches, remedy)
     collator = collator_copies.with_options(collator, remedy.layout)
     report = findings.examine(model, collator, samples, trainer)
@@ -93,7 +99,10 @@ def _for_packs(
 
 
 def _check_labels(trainer: Trainer, spec: CollatorSpec, sample: Sample, sees_ahead: bool) -> None:
-    """Whether the labels suit the model: only one that shifts them must lose a document's first."""
+    """Raises unless the labels suit the model.
+
+    A document's first label must be hidden if the model shifts its labels, and only then.
+    """
     shifts = shifts_labels(trainer.model)
     is_encoder = getattr(trainer.model, "loss_type", None) == "ForMaskedLM" or (
         sees_ahead and not shifts
@@ -137,7 +146,7 @@ def _samples(
         return [sample.of_rows(collate, rows) for rows in batches]
 
 
-# Within this, the estimate can't tell.
+# The estimate is too rough to show a slowdown of less than this factor.
 _MARGIN = 1.15
 # What the mask and the softmax cost for each head, query and key, in multiply-adds. They are from
 # a fit to three models' times on a CPU, where dropout stops the two from being fused.
@@ -146,7 +155,10 @@ _DROPOUTS = ("attention_probs_dropout_prob", "attention_dropout", "attn_pdrop", 
 
 
 def warn_if_slower(trainer: Trainer, lengths: NDArray[np.int64], width: int) -> None:
-    """`lengths` are the rows', and `width` is that of a line of packs."""
+    """Warns if, without flash attention, packs are likely to train slower than padded batches.
+
+    `lengths` are the rows' lengths, and `width` is the width of a packed batch.
+    """
     found = RootInfo.of(trainer.model).models
     if not found or not lengths.any() or properties.uses_flash(trainer.model):
         return
@@ -154,7 +166,8 @@ def warn_if_slower(trainer: Trainer, lengths: NDArray[np.int64], width: int) -> 
     pair, size = _price_of_a_pair(stack), trainer.args.per_device_train_batch_size
     sample = np.random.default_rng(0).choice(lengths, (256, size))
     widths = sample.max(1).astype(float)
-    # For each token. Packs may save calls of the model too, but so would a larger batch size.
+    # Both costs are per real token. Packs may also save calls of the model, but so would a larger
+    # batch size.
     padded = (size * widths * (1 + pair * widths)).sum() / max(sample.sum(), 1)
     packed = 1 + pair * width
     if packed > _MARGIN * padded:
@@ -168,7 +181,7 @@ def warn_if_slower(trainer: Trainer, lengths: NDArray[np.int64], width: int) -> 
 
 
 def _price_of_a_pair(stack: Module) -> float:
-    """Of one query and key, as a share of what the linear maps cost for one token."""
+    """Attention's cost for one query and key, relative to the linear layers' cost for one token."""
     config = stack.config
     features, heads = (
         getattr(config, "hidden_size", 768),

@@ -19,10 +19,10 @@ from fastcollate.trainer.known_trainers import ONLINE, is_among, is_defined_by
 if TYPE_CHECKING:
     from transformers import Trainer
 
-# Their divisors are the same for all micro-batches. That of "bnpo" is a micro-batch's tokens.
+# These losses have the same divisor in every micro-batch. "bnpo" divides by a micro-batch's tokens.
 _ADDITIVE = {"grpo", "sapo", "dr_grpo", "luspo", "dapo", "cispo", "vespo"}
 _PER_ROW = {"prompt_ids", "prompt_mask", "advantages", "old_logps", "num_items_in_batch"}
-# trl cuts these to each micro-batch's longest answer. What pads them is masked.
+# trl cuts these columns to each micro-batch's longest answer. Their padding is masked.
 _PER_ANSWER_TOKEN = {"completion_ids", "completion_mask", "tool_mask", "sampling_mask"}
 _PER_ANSWER_TOKEN |= {f"{policy}_per_token_logps" for policy in ("old", "ref", "sampling")}
 
@@ -44,7 +44,10 @@ def obstacle(trainer: Trainer) -> str | None:
 
 
 def regrouped(batches: list[Columns], multiple: int | None) -> list[Columns]:
-    """Batches with columns that we don't know, such as images, stay as they are."""
+    """The same rows in as many micro-batches, sorted so that equal prompts are together.
+
+    Batches with columns that we don't know, such as images, stay as they are.
+    """
     first = batches[0]
     is_known = first.keys() <= _PER_ROW | _PER_ANSWER_TOKEN
     if len(batches) < 2 or not is_known or len({len(one["prompt_ids"]) for one in batches}) > 1:

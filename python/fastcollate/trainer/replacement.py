@@ -38,7 +38,7 @@ _NAMESAKES = (
     DataCollatorWithPadding,
     DefaultDataCollator,
 )
-# By the exact class, since a subclass may do anything.
+# Looked up by the exact class, since a subclass may do anything.
 _REPLACEMENTS: dict[tuple[str, str], Callable[..., Collator]] = {
     (_SFT, "DataCollatorForLanguageModeling"): trl.DataCollatorForLanguageModeling,
     ("trl.trainer.dpo_trainer", "DataCollatorForPreference"): trl.DataCollatorForPreference,
@@ -69,7 +69,7 @@ def replacement(theirs: CollateFn) -> CollateFn:
         )
     known = _field_names(ours)
     if kind.__module__ == _STOCK:
-        # Its flattening collator has settings that are no fields.
+        # transformers' flattening collator has settings that are not dataclass fields.
         fields = [key for key in vars(theirs) if key[0] != "_" and key not in _NOT_SETTINGS]
         is_known = set(fields) <= set(known)
     else:
@@ -96,7 +96,7 @@ def _field_names(collator: CollateFn) -> list[str]:
 
 
 def guard_labels(trainer: Trainer, collator: CollateFn) -> None:
-    """trl has not checked the datasets if it was given our collator from the start."""
+    """Runs trl's check for missing labels, which trl skips if it was built with our collator."""
     kind = stock_class(trainer)
     if isinstance(collator, trl.DataCollatorForLanguageModeling) and private_api.REQUIRE_LABELS.of(
         kind, None
@@ -111,9 +111,10 @@ def guard_labels(trainer: Trainer, collator: CollateFn) -> None:
 def check_labels(
     guard: Callable[..., None], datasets: dict[str, Dataset], collator: CollateFn
 ) -> None:
-    """trl refuses mask columns without labels, but only if the collator is of its own class.
+    """Calls trl's `guard` against mask columns without labels, with trl's collator for ours.
 
-    Ours can't do so itself, since the trainer drops those columns first.
+    The guard acts only on trl's collator class. Ours can't make the check itself, since the trainer
+    drops those columns first.
     """
     if isinstance(collator, trl.DataCollatorForLanguageModeling):
         collator = sys.modules[_SFT].DataCollatorForLanguageModeling(collator.pad_token_id)

@@ -1,7 +1,8 @@
-"""Resumes a budget's batches at their place, whatever ranks saved the checkpoint.
+"""A budget's batch sampler and stream, which resume from a checkpoint of any world size.
 
-A trainer finds its place by dividing `global_step` by the steps of an epoch. That is wrong once an
-epoch has had other ranks, and for a mixture, whose epochs differ in length.
+A trainer finds its place by dividing `global_step` by the steps of an epoch. That is wrong once the
+world size has changed within a run, and for a mixture, whose epochs differ in length. So the
+sampler also computes the run's length in epochs and steps.
 """
 
 from __future__ import annotations
@@ -108,7 +109,8 @@ class PlannedBatches:
                 batches = sampler.steps_of(Position(position.epoch + nth))
                 left += updates_in(batches) * min(epochs_left - nth, 1)
             epochs, steps = math.ceil(args.num_train_epochs), max(before + math.ceil(left), 1)
-        # The trainer takes the steps of the current epoch for a remainder, so they must be fewer.
+        # The trainer finds the steps done in this epoch as a remainder, so `steps_per_epoch` must
+        # be larger than they are.
         return Schedule(epochs, max(per_epoch, updates + 1), steps)
 
 
@@ -121,7 +123,7 @@ class PlannedStream(IterableDataset):  # type: ignore[misc]
         self._replayed = Position(0)
 
     def resume(self, entry: Entry, now: Mapping[str, Any], batches: int) -> Position:
-        """Prepares to give the `batches` again that the trainer will skip, as they were planned."""
+        """Prepares to replay the `batches` that the trainer will skip, as first planned."""
         saved = entry.batching or now
         has_other_ranks = saved["world_size"] != now["world_size"] and not now["sharded"]
         may_differ = _RANK_SETTINGS if has_other_ranks else ()

@@ -1,4 +1,4 @@
-"""What `profile` says of a trainer's data. It counts as `describe` does."""
+"""The figures that `profile` reports about a trainer's data, counted as `describe` counts them."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def typical_batch(batches: Sequence[Columns], has_decoder: bool) -> tuple[Column
 
 
 def described_sample(trainer: Trainer) -> Description | None:
-    """Some of the rows, with the columns that the trainer keeps."""
+    """Runs `describe` on a sample of the rows, with the columns that the trainer keeps."""
     double, data, collator = stand_in(trainer), trainer.train_dataset, trainer.data_collator
     if is_sentence_transformers(trainer):  # Its rows are texts, which only its collator tokenizes.
         return None

@@ -1,4 +1,4 @@
-"""Runs a trainer's own data loading and loss on a copy of it, which logs and counts nothing."""
+"""Runs a trainer's data loading and loss on a copy of it, which logs and counts nothing."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _SCALE = 256.0
 
 
 def stand_in(trainer: Trainer) -> Trainer:
-    """A copy with its own arguments, counters and metrics."""
+    """A copy of the trainer that shares the model, but not the arguments, counters or metrics."""
 
     def copied(value: Any, depth: int) -> Any:
         if isinstance(value, Tensor) and value.ndim == 0:
@@ -55,7 +55,10 @@ def stand_in(trainer: Trainer) -> Trainer:
 
 
 def fetch(trainer: Trainer, count: int, size: int | None = None) -> tuple[list[Any], list[float]]:
-    """The first batches, and the wait for each. The collator's generators don't move."""
+    """Returns the first batches, and the seconds waited for each.
+
+    A copy of the collator makes them, so the original's random state stays as it was.
+    """
     loaders = private_api.PREPARED_DATALOADERS.of(trainer.accelerator)
     double, prepared = stand_in(trainer), list(loaders)
     shared = (getattr(trainer.data_collator, name, None) for name in ("tokenizer", "model"))
@@ -76,7 +79,7 @@ def fetch(trainer: Trainer, count: int, size: int | None = None) -> tuple[list[A
             start = time.perf_counter()
     finally:
         loaders[:] = prepared
-        # accelerate takes a loader for the active one until it is told otherwise.
+        # accelerate treats a loader as the active one until its `end` is called.
         if loader in trainer.accelerator.gradient_state.dataloader_references:
             loader.end()
     if not batches:
@@ -122,7 +125,7 @@ class MeasuredStep:
     def run(
         self, batch: Columns, options: CompactOptions
     ) -> tuple[dict[int, Tensor], CompactReport]:
-        """The gradient of each weight that has one, by the weight's id."""
+        """Runs the step. Returns the gradients by each weight's `id`, and `compact`'s report."""
         trainer, report, double = self.trainer, CompactReport(), stand_in(self.trainer)
         if not is_online(trainer):
             batch = private_api.PREPARE_INPUTS.of(double)(batch)
@@ -152,15 +155,19 @@ class MeasuredStep:
         return self._now() - start
 
     def on_any_rank(self, is_true: bool) -> bool:
-        """A loss may gather from all ranks, so they must make the same calls."""
+        """Whether `is_true` holds on any rank.
+
+        A loss may gather from all ranks, so all must decide alike and make the same calls.
+        """
         flag = torch.tensor(float(is_true), device=self.trainer.args.device)
         return bool(self.trainer.accelerator.reduce(flag) > 0)
 
     @contextmanager
     def _own_gradients(self) -> Iterator[None]:
-        """`autograd.grad` would need none of this, but can't pass through a reentrant checkpoint.
+        """Sets the weights' gradients and gradient hooks aside, and restores them afterwards.
 
-        Some optimizers take their step in a hook, as soon as a weight has its gradient.
+        Some optimizers take their step in such a hook, as soon as a weight has its gradient.
+        `autograd.grad` would need none of this, but can't pass through a reentrant checkpoint.
         """
         hooks = [one._post_accumulate_grad_hooks or {} for one in self._weights]
         saved = [(one.grad, dict(own)) for one, own in zip(self._weights, hooks, strict=True)]

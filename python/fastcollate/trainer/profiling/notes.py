@@ -1,4 +1,8 @@
-"""What `profile` says beside its figures, where something other than `compact` would help."""
+"""`profile`'s advice beyond `compact`.
+
+It covers a larger batch size, rows that were padded before collation, Liger's kernels, and the
+`max_tokens` that keeps the number of steps.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +27,7 @@ from fastcollate.trainer.profiling.data_figures import totals_of
 from fastcollate.trainer.profiling.measured_step import MeasuredStep, fetch
 from fastcollate.trainer.replacement import has_replacement, replacement
 
-# A batch is tried with up to so many rows. Most of what rows share is saved by then.
+# A larger batch is tried with at most this many rows, which gives most of the possible saving.
 _MOST_ROWS = 8
 # A smaller gain is not worth another batch size.
 _LEAST_GAIN = 1.15
@@ -32,7 +36,10 @@ _LEAST_GAIN = 1.15
 def larger_batch(
     step: MeasuredStep, batch: Columns, seconds: float, options: CompactOptions
 ) -> str | None:
-    """`seconds` is the best time of the trainer's own `batch`."""
+    """Advice to use a larger batch and less accumulation, if that gives the same gradient sooner.
+
+    `seconds` is the best time measured for `batch`, which has the trainer's current batch size.
+    """
     trainer, args = step.trainer, step.trainer.args
     size, steps = args.per_device_train_batch_size, args.gradient_accumulation_steps
     factors = [one for one in range(2, _MOST_ROWS // size + 1) if steps % one == 0]
@@ -47,7 +54,7 @@ def larger_batch(
     factor = factors[-1]
     larger = fetch(trainer, 1, size * factor)[0][0]
     larger_memory = _saved_bytes(step, larger, options)
-    # The two batches have other rows, so their times count for each token.
+    # The two batches have different rows, so their times are compared per token.
     gain = seconds / _tokens(batch) / (step.seconds(larger, options) / _tokens(larger))
     if gain < _LEAST_GAIN:
         return None
@@ -78,7 +85,8 @@ def _is_gradient_independent_of_batches(step: MeasuredStep, batch: Columns) -> b
         or trainer.label_smoother
     ):
         return False
-    # Of the heads with a label for each token, only causal ones divide by the step's labels.
+    # Of the heads with a label for each token, only causal ones divide the loss by the number of
+    # labels in the whole optimizer step.
     model = info.models[0]
     is_causal = model.has_lm_head and shifts_labels(trainer.model.get_submodule(model.name))
     return model.head == "pooled" or (is_causal and bool(trainer.model_accepts_loss_kwargs))
@@ -89,7 +97,7 @@ def _tokens(batch: Columns) -> int:
 
 
 def _saved_bytes(step: MeasuredStep, batch: Columns, options: CompactOptions) -> int:
-    """Of the activations that the backward pass needs."""
+    """The bytes of activations that the forward pass saves for the backward pass."""
     sizes: dict[int, int] = {}
 
     def note(tensor: Tensor) -> Tensor:
@@ -110,7 +118,7 @@ def _free_bytes(device: torch.device) -> int:
 
 
 def padded_rows(step: MeasuredStep, batches: list[Columns]) -> str | None:
-    """For batches that are wider than their longest rows, and that `compact` must leave so."""
+    """Advice for batches that are wider than their longest rows, when `compact` can't trim them."""
     masks: list[Tensor] = [batch.get("attention_mask") for batch in batches]
     if not all(isinstance(mask, Tensor) and mask.ndim == 2 and mask[:, 0].all() for mask in masks):
         return None
@@ -139,12 +147,15 @@ def liger(trainer: Trainer) -> tuple[str | None, bool]:
     return note, bool(is_fused)
 
 
-# A larger dataset is judged by a sample of so many rows.
+# `equal_budget` judges a larger dataset by a sample of this many rows.
 _ROWS = 4096
 
 
 def equal_budget(trainer: Trainer) -> int | None:
-    """`None` if `attach` would refuse it, or the trainer has a budget already."""
+    """The `max_tokens` that gives an epoch about as many steps as it has now.
+
+    Returns `None` if there is none, `attach` would refuse it, or the trainer has a budget already.
+    """
     data, size = trainer.train_dataset, trainer.args.per_device_train_batch_size
     has_budget = getattr(getattr(trainer, "_fastcollate", None), "budget", None)
     if has_budget or data is None or is_stream(data) or not has_replacement(trainer.data_collator):

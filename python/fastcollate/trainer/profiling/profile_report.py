@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 from fastcollate.base.module_names import pickled_from_package
 from fastcollate.inspection.description import Description
 
-# A smaller one could be the clock's noise.
+# A smaller speed-up could be timing noise.
 LEAST_GAIN = 1.05
 
 
 @pickled_from_package
 @dataclass(frozen=True)
 class MethodProfile:
-    """The figures are `None` if the method is not used, and then `problem` says why."""
+    """One method's figures. They are `None` if the method is not used, and `problem` says why."""
 
     speedup: float | None = None
     gradient_difference: float | None = None
@@ -26,17 +26,17 @@ class MethodProfile:
 @pickled_from_package
 @dataclass(frozen=True)
 class Profile:
-    # Of one batch's forward and backward pass, as it is.
+    # The time of one batch's forward and backward pass, without `compact`.
     seconds: float
     # The share of a step in which the loop waits for rows to be fetched and collated.
     fetching: float
-    # Of the positions.
+    # The share of the positions that are padding.
     padding: float
-    # Of the tokens, or `None` if the labels are not for each token.
+    # The share of the tokens that have no label, or `None` if the labels are not per token.
     unlabelled: float | None
-    # By the name that `compact=` takes.
+    # Each method's figures, by the name that `compact=` takes.
     ways: Mapping[str, MethodProfile]
-    # Of `compact=True`, which chooses among the methods and combines them.
+    # The speed-up of `compact=True`, which chooses among the methods and combines them.
     speedup: float
     # The budget that gives an epoch as many steps as it has now, if there can be one.
     max_tokens: int | None

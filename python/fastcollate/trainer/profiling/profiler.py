@@ -30,9 +30,10 @@ from fastcollate.trainer.profiling.profile_report import LEAST_GAIN, MethodProfi
 from fastcollate.trainer.replacement import has_replacement
 
 _BATCHES = 16
-# Quick steps are timed again until this is spent, and the best time counts.
+# Quick steps are timed again until these seconds or rounds are spent, and the best time counts.
 _SECONDS, _MOST_ROUNDS = 3.0, 5
-# The gradients of so many weights, spread over the model, are compared, and so much of each.
+# The gradients of about this many weights, spread over the model, are compared, and at most this
+# many elements of each.
 _WEIGHTS, _ELEMENTS = 16, 2**18
 
 
@@ -52,7 +53,8 @@ def measure(trainer: Trainer) -> Profile:
             "a sharded model can't run before training; profile it in one process, without "
             "DeepSpeed or FSDP"
         )
-    # Such a trainer generates its batches, and may call a reward function as it does.
+    # A trl trainer that overrides these methods generates its batches, and may call a reward
+    # function as it does.
     is_plain = known_trainers.is_defined_by(
         known_trainers.KNOWN, trainer, private_api.PREPARE_INPUTS.name, "training_step"
     )
@@ -154,7 +156,7 @@ class _Profiler:
             for _ in range(2):
                 with keeping_generators(step.trainer.args.device):
                     gradients, report = step.run(batch, options)
-                # The first run may only show what the loss reads.
+                # The first run may be left uncompacted, to see which outputs the loss uses.
                 if not step.on_any_rank(report.is_provisional):
                     break
             found = (gradients.get(id(one), torch.zeros_like(one)) for one in weights)
@@ -186,7 +188,11 @@ class _Profiler:
 
 
 def _some_weights(model: Module) -> list[Tensor]:
-    """Matrices where there are any. An embedding's gradient is large and mostly zero."""
+    """A sample of the trained weights, for comparing gradients.
+
+    It takes matrices if there are any, but no embeddings, whose gradients are large and mostly
+    zero.
+    """
     tables = {id(part.weight) for part in model.modules() if isinstance(part, nn.Embedding)}
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     found = [one for one in trained if one.ndim > 1 and id(one) not in tables] or trained
@@ -195,7 +201,10 @@ def _some_weights(model: Module) -> list[Tensor]:
 
 
 def _call(trainer: Trainer, together: float, alone: dict[str, float]) -> str:
-    """A second call of `attach` replaces the first one's arguments, so this repeats them."""
+    """The call of `attach` to recommend.
+
+    It repeats any budget, since a second call of `attach` replaces the first one's arguments.
+    """
     budget = getattr(getattr(trainer, "_fastcollate", None), "budget", None)
     arguments = [f"{k}={v}" for k, v in (vars(budget) if budget else {}).items() if v is not None]
     best = max(alone, key=alone.__getitem__)
