@@ -15,7 +15,8 @@ use super::token_lengths::TokenLengths;
 use crate::error::{Failure, Result};
 use crate::input::cells::Cells;
 
-/// The rows' `attention_mask`, `seq_lengths` and `position_ids`, where they are to be heeded.
+/// The rows' `attention_mask`, `seq_lengths` and `position_ids`, if they are used to find the rows'
+/// tokens and documents.
 #[derive(Default)]
 pub struct MarkColumns<'a, 'py> {
     pub attention: Option<&'a Cells<'py>>,
@@ -23,7 +24,7 @@ pub struct MarkColumns<'a, 'py> {
     pub positions: Option<&'a Cells<'py>>,
     /// Whether the `attention` of rows that are to be padded numbers their documents.
     pub has_numbered_mask: bool,
-    /// Whether the rows say for each token which others it sees, so that a pack stays on one line.
+    /// Whether the rows bring an (n, n) attention mask, in which case a pack stays on one line.
     pub has_square_mask: bool,
 }
 
@@ -35,7 +36,8 @@ pub struct Arrangement {
     pub counts: Option<Vec<usize>>,
     /// Whether the rows have `seq_lengths`, or one of them has several documents.
     pub has_packs: bool,
-    /// Whether they have `seq_lengths` or `position_ids`, so that those of another batch may be packs.
+    /// Whether the rows have `seq_lengths` or `position_ids`, so that the rows of another batch may
+    /// be packs even if these are not.
     pub may_be_packs: bool,
     /// Whether each row is on its line as it came, but for truncation.
     pub is_as_given: bool,
@@ -108,8 +110,9 @@ impl Arrangement {
         self.is_as_given && self.placement.pieces().iter().any(is_cut)
     }
 
-    /// Where labels go: a row has one for each of its positions or, if it came padded, for each of
-    /// its real tokens. Otherwise the first row whose labels are for neither.
+    /// Returns the labels' placement, or else the first row whose labels don't fit its tokens.
+    ///
+    /// A row has a label for each of its positions or, if it came padded, for each real token.
     pub fn for_labels(
         &self,
         labels: &Cells<'_>,
@@ -138,7 +141,8 @@ impl Arrangement {
     }
 }
 
-/// Whether some row's mask is like `[1, 1, 1, 2, 2]`. One of fractions numbers nothing.
+/// Whether some row's mask numbers its documents, like `[1, 1, 1, 2, 2]`. A mask of fractions does
+/// not.
 pub fn is_numbered(mask: &Cells<'_>) -> bool {
     let mut scratch = Vec::new();
     (0..mask.shapes.len()).any(|row| mask.integers(row, &mut scratch).is_ok_and(numbers_documents))

@@ -10,7 +10,8 @@ use crate::error::Result;
 use crate::input::cells::Cells;
 use crate::output::{Dense, Output};
 
-/// 1 for tokens and 0 for padding. Each `choices` lines make one row of the batch.
+/// Builds the attention mask: 1 for tokens and 0 for padding. For multiple choice, every `choices`
+/// lines make one row of the batch.
 pub fn of_padding(placement: &Placement, choices: Option<usize>, dtype: DType) -> Result<Output> {
     let [lines, width] = placement.dims();
     let mut mask = match choices {
@@ -21,7 +22,7 @@ pub fn of_padding(placement: &Placement, choices: Option<usize>, dtype: DType) -
     Ok(mask)
 }
 
-/// 1 for the pieces whose numbers are `chosen`, and 0 elsewhere.
+/// Writes 1 for the pieces whose indices are `chosen`, and 0 elsewhere.
 pub fn paint<T: Element>(mask: &mut [T], placement: &Placement, chosen: impl Fn(usize) -> bool) {
     let flag = |is_set| T::from_scalar(Scalar::Bool(is_set)).unwrap_or(T::zeroed());
     placement.paint(mask, T::zeroed(), |nth| flag(chosen(nth)));
@@ -41,9 +42,9 @@ pub fn stack_square(mask: Cells<'_>, width: usize) -> Result<Dense<'_>> {
     Dense::stacked(mask, Typing::Keep, ADVICE)
 }
 
-/// Refuses a pack's own mask if two neighbours from different documents see each other.
+/// Refuses a pack's square mask if adjacent tokens of different documents attend to each other.
 ///
-/// The mask may be of flags or additive. In either, a token sees itself.
+/// The mask may be boolean or additive. In either, a token attends to itself.
 pub fn check_square(mask: &Output, placement: &Placement) -> Result<()> {
     let [lines, width] = placement.dims();
     let size = mask.size() / lines;

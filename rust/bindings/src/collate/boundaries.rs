@@ -93,7 +93,9 @@ pub fn block_mask_dims(placement: &Placement) -> Result<[usize; 4]> {
     Ok(dims)
 }
 
-/// NumPy has no bfloat16, so that mask is made of its bits, for the framework to view.
+/// Builds the additive mask that keeps attention within each document.
+///
+/// NumPy has no bfloat16, so such a mask holds its bits as int16, for the framework to view.
 fn block_mask(
     placement: &Placement,
     boundaries: &Boundaries,
@@ -114,7 +116,8 @@ fn block_mask(
     Ok(mask)
 }
 
-/// Empty documents round the count of offsets up to `multiple`.
+/// Adds flash attention's `cu_seq_lens_*` and `max_length_*`. Empty documents round the count of
+/// offsets up to a multiple of `multiple`.
 fn add_flash_arguments(
     columns: &Bound<'_, PyDict>,
     boundaries: &Boundaries,

@@ -29,7 +29,7 @@ pub fn place_choices<'py>(
         choices: Some(count),
         ..Job::new(&table, &options, &task, framework)
     };
-    // From here on each choice is a row, and errors come with its number.
+    // From here on each choice is a row, so errors are renumbered to name the user's row.
     let in_rows = |failure: Failure| {
         failure.restated(|nth, problem| (nth / count, format!("choice {}: {problem}", nth % count)))
     };

@@ -1,11 +1,14 @@
-//! Finds the columns that a task leaves out or does not read, though they would change a model's output or its loss.
+//! Finds the columns that a task leaves out or does not read, though they would change a model's
+//! output or its loss.
 
 use fastcollate_core::columns::{Role, SHIFT_LABELS, TOKEN_TYPES, foreign_boundaries, role};
 
 use super::token_lengths::TokenLengths;
 use crate::input::table::{Column, Content, Table};
 
-/// A column that can't be read matters no more than it did to transformers, which never looks.
+/// Whether leaving this column out may change the model's output or its loss.
+///
+/// A column that can't be read does not count, since transformers never looks at it either.
 pub fn matters(column: &Column<'_>, tokens: &TokenLengths) -> bool {
     let numbers = || match column.content() {
         Ok(Content::Numbers(cells)) => Some(cells),
@@ -30,7 +33,7 @@ pub fn matters(column: &Column<'_>, tokens: &TokenLengths) -> bool {
     }
 }
 
-/// A column that shows some row to be a pack, in another library's way.
+/// The name of a column that marks some row as a pack, in another library's format.
 pub fn unread_boundaries(table: &Table<'_>) -> Option<String> {
     let marks_documents = |column: &&Column<'_>| {
         let Some(shows_several) = foreign_boundaries(&column.name) else { return false };

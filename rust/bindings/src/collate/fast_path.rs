@@ -26,8 +26,8 @@ use crate::input::container::Container;
 use crate::input::table::{Column, Table};
 use crate::output::Output;
 
-/// Past this many elements in a column planning costs nothing to speak of, and a fault should be
-/// found before any memory is taken.
+/// Columns with more elements take the general path. Planning then costs next to nothing, and finds
+/// a bad row before any memory is allocated.
 const MAX_ELEMENTS: usize = 1 << 22;
 
 pub fn place<'py>(table: &Table<'py>, job: &Job<'_, 'py>) -> Result<Option<Placed>> {
@@ -70,18 +70,20 @@ pub fn place<'py>(table: &Table<'py>, job: &Job<'_, 'py>) -> Result<Option<Place
 enum Plan<T> {
     PadWithIds(T),
     PadSeparately(T),
-    /// One number for each row.
+    /// Labels that are one number for each row.
     Classes,
     /// An attention mask that is left out, if it hides no token.
     AllOnes,
     /// Token types that are left out, which is noted unless all are 0.
     DroppedTypes,
     Dropped,
-    /// It keeps its place for an objective to fill.
+    /// Labels that an objective will make. The key keeps its place in the batch.
     Replaced,
 }
 
-/// Row 0 shows nearly every batch that is not for the fast path, before any work is done.
+/// Decides from row 0 what becomes of a column; `None` means the general path.
+///
+/// Row 0 rules out nearly every batch that is not for the fast path, before any work is done.
 fn plan<T: Element>(
     column: &Column<'_>,
     job: &Job<'_, '_>,
@@ -142,7 +144,8 @@ fn write<'a, 'py, T: Element + Into<i64>>(
     let (options, task) = (job.options, job.task);
     let name = options.ids.to_str().ok()?;
     let ids = table.get(name)?.cells()?;
-    // Every column must come in it: beside lists of ids, an array may keep its own dtype.
+    // Every column must use the same kind of container: beside lists of ids, an array may keep its
+    // dtype, which the general path handles.
     let container = Container::of(&ids[0])?;
     let length = container.length(&ids[0])?;
     let plans = table.columns.iter().map(|column| plan::<T>(column, job, container, length));
@@ -180,13 +183,14 @@ fn write<'a, 'py, T: Element + Into<i64>>(
                 {
                     placed.notes.has_token_labels =
                         placement.pieces().iter().any(|piece| piece.take.end != length);
-                    // In rows of one length they may be classes, which only their values can tell.
+                    // If all rows have one length, the labels may be classes. Only their values can
+                    // tell.
                     (placed.notes.has_token_labels || placement.width() == length).then_some(())?;
                 }
                 if column.name == job.labels {
                     label_places = Some(placement.clone());
                 }
-                // An objective need not read a mask of ones, and it can't number documents.
+                // A mask of ones numbers no documents, and an objective need not read it.
                 if column.name == ATTENTION
                     && job.reads_packs()
                     && pad == T::zeroed()

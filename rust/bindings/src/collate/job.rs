@@ -19,7 +19,7 @@ use crate::input::table::{Column, Content, Table};
 /// A column after its cells' shapes were read.
 pub struct Entry<'py> {
     pub key: Bound<'py, PyAny>,
-    /// `None` keeps the column's place for what is put there later.
+    /// `None` keeps the column's position in the batch, for a value that is written later.
     pub content: Option<Content<'py>>,
 }
 
@@ -71,14 +71,15 @@ impl<'a, 'py> Job<'a, 'py> {
             || self.task.keeps_strings && column.is_text()
     }
 
-    /// A model finds its images by the token types.
+    /// Whether a column is concatenated, or holds the token types by which a model finds its
+    /// images.
     fn goes_with_media(&self, column: &Column<'py>) -> bool {
         let are_types = matches!(&*column.name, TOKEN_TYPES | MEDIA_TYPES) && !column.is_blank();
         self.options.concatenates(&column.name) || self.options.has_media && are_types
     }
 
-    /// Whether rows that have no attention mask get one. Bare rows get none under an objective,
-    /// as in transformers.
+    /// Whether rows that have no attention mask get one. Bare rows, which are just lists of ids,
+    /// get none under an objective, as in transformers.
     fn adds_mask(&self) -> bool {
         let is_bare = self.is_bare && self.task.has_objective;
         self.options.adds_mask && self.options.joining.is_none() && !is_bare
@@ -92,12 +93,12 @@ impl<'a, 'py> Job<'a, 'py> {
         Ok(tokens)
     }
 
-    /// Whether the columns that mark the documents of a pack are heeded, or just passed on.
+    /// Whether the columns that mark the documents of a pack are interpreted, or just passed on.
     pub fn reads_packs(&self) -> bool {
         self.task.has_objective || self.options.joining.is_some()
     }
 
-    /// The columns that the task keeps, and which of them is left empty for the `ids`.
+    /// Returns the columns that the task keeps, and the index of the one left empty for the `ids`.
     pub fn entries(
         &self,
         table: &Table<'py>,

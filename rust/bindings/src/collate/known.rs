@@ -3,7 +3,8 @@
 use fastcollate_core::columns::{self, Pad, TABLE};
 use pyo3::prelude::*;
 
-/// Each name, with its role and its pad value. That is `None` where the tokenizer decides it.
+/// Lists each known column's name, role and pad value. The value is `None` where the tokenizer
+/// decides it.
 #[pyfunction]
 pub fn known_columns() -> Vec<(&'static str, String, Option<i64>)> {
     let value = |pad| if let Pad::Value(value) = pad { Some(value) } else { None };

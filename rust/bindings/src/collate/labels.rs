@@ -28,7 +28,7 @@ pub struct Inputs<'a, 'py> {
 }
 
 impl<'py> Rules<'_, 'py> {
-    /// The labels of a task that says what they are.
+    /// Plans the labels of a task that says what kind they are.
     pub fn labels(
         &mut self,
         mut labels: Cells<'py>,
@@ -36,7 +36,8 @@ impl<'py> Rules<'_, 'py> {
     ) -> Result<Planned<'py>> {
         let (options, task, tokens) = (self.job.options, self.job.task, &self.arrangement.tokens);
         if task.labels == Labels::Compared {
-            // An empty list differs from the ids as well as any labels of another length.
+            // These labels are only compared with the ids, so an empty list can stand for labels of
+            // any other length.
             tokens.squeeze_batch_axis(&mut labels, true)?;
             if !tokens.is_aligned(&labels) {
                 return Ok(Planned::Ready(PyList::empty(self.job.py()).into_any()));
@@ -76,7 +77,7 @@ impl<'py> Rules<'_, 'py> {
         Dense::new(labels, typing, placement, Some(pad)).map(Planned::Dense)
     }
 
-    /// Labels that are whatever their shapes and values suggest.
+    /// Plans labels of no declared kind, by what their shapes and values suggest.
     pub fn any_labels(
         &mut self,
         mut labels: Cells<'py>,
@@ -89,7 +90,7 @@ impl<'py> Rules<'_, 'py> {
         let is_guessed = expected == Expected::PerTokenIfAligned;
         match (tokens.is_aligned(&labels), labels.is_ragged()) {
             (true, true) => self.notes.has_token_labels = is_guessed && !options.has_token_labels,
-            // A flag for each class, in rows that happen to have as many tokens as there are classes.
+            // Multi-hot labels, in rows that happen to have as many tokens as there are classes.
             (true, false) if is_guessed && !options.has_token_labels && are_flags(&labels) => {
                 self.note_ambiguous(&labels.name);
                 return Dense::stacked(labels, self.typing, "").map(Planned::Dense);
@@ -116,7 +117,8 @@ impl<'py> Rules<'_, 'py> {
         self.column_as(labels, expected, pad)
     }
 
-    /// A class for each row or, as packing leaves them, for each document; `None` for other labels.
+    /// Writes labels that are a class for each row or, after packing, for each document. Returns
+    /// `None` for other labels.
     fn classes(&self, labels: &Cells<'py>) -> Result<Option<Bound<'py, PyAny>>> {
         let arrangement = self.arrangement;
         let are_single = labels.shapes.iter().all(|shape| shape.depth() == 0);
@@ -198,7 +200,7 @@ impl<'py> Rules<'_, 'py> {
         Ok(Arc::new(Placement::new(&labels.name, pieces, Lines::PerRow, &width, side)?))
     }
 
-    /// A decoder's inputs, or their mask or positions, which have a value for each of the `labels`.
+    /// Plans a decoder's inputs, mask or positions, which have a value for each of the `labels`.
     pub fn decoder_column(
         &mut self,
         mut cells: Cells<'py>,
@@ -257,7 +259,7 @@ impl<'py> Rules<'_, 'py> {
         {
             return Ok(());
         }
-        // The rows with something to learn, and of those the ones that keep some of it.
+        // Count the rows that had something to learn, and keep none of it.
         let (mut scratch, mut rest, mut count) = (Vec::new(), placement.pieces(), 0);
         for (row, length) in cells.lengths().enumerate() {
             let pieces;
@@ -276,7 +278,7 @@ impl<'py> Rules<'_, 'py> {
     }
 }
 
-/// Whether every value is 0 or 1. What is wrong with any other is found when it is written.
+/// Whether every value is 0 or 1. An unreadable value is reported later, when it is written.
 fn are_flags(labels: &Cells<'_>) -> bool {
     let mut scratch = Vec::new();
     (0..labels.shapes.len()).all(|row| {

@@ -72,7 +72,7 @@ pub fn complete_types(table: &mut Table<'_>, ids: usize) -> Result<()> {
     Ok(())
 }
 
-/// A column whose cells have been put together.
+/// A column whose cells have been concatenated.
 struct Joined {
     output: Output,
     dims: Vec<usize>,
@@ -156,7 +156,7 @@ impl<'a, 'py> Blocks<'a, 'py> {
             .map_err(|(block, problem)| Error::cell(self.found[block].0, self.name, problem))?;
         let mut counts = vec![0_usize; rows];
         self.found.iter().zip(&lengths).for_each(|((row, _), length)| counts[*row] += length);
-        // The entries of padding before each row, and after the last.
+        // How many entries of padding come before each row, and how many there are in all.
         let mut blanks = vec![0];
         for count in &mut counts {
             let is_blank = matches!(self.rule.join, Join::Rows | Join::Tokens) && *count == 0;
@@ -210,7 +210,7 @@ impl<'a, 'py> Blocks<'a, 'py> {
     }
 }
 
-/// Moves each row's items to the places of its tokens, where each row has a line of its own.
+/// Moves each row's items to the places of its tokens. No two rows may share a line.
 ///
 /// Padding on the right repeats the last token's item, as Mllama's processor has it.
 fn place_items(joined: &Joined, placement: &Placement, out: &mut [u8]) {

@@ -1,4 +1,4 @@
-//! The named tuples of `fastcollate.collators.shared.pad_options`, which says what each field means.
+//! The named tuples of `fastcollate.collators.shared.pad_options`, which explains each field.
 
 use fastcollate_core::columns::{IGNORE, LABELS, Pad, Role, role};
 use fastcollate_core::documents::Cut;
@@ -69,15 +69,15 @@ pub enum Labels {
     /// Whatever their shape suggests.
     Any,
     PerToken,
-    /// A sequence of their own, padded on the tokenizer's side.
+    /// A separate sequence, padded on the tokenizer's side.
     Sequence,
-    /// The same, but padded on the right, since a decoder's inputs are made from them.
+    /// A separate sequence, padded on the right, since a decoder's inputs are made from it.
     Decoded,
     /// One for each token, or else a class for each row or document.
     Flattened,
     /// Only compared with those that an objective makes.
     Compared,
-    /// Replaced unseen.
+    /// Replaced by an objective's labels, without being read.
     Replaced,
 }
 
@@ -207,7 +207,7 @@ impl<'py> PadOptions<'py> {
         }
     }
 
-    /// What fills the lines of the ids.
+    /// The value that pads the ids.
     pub fn filler(&self) -> Result<Option<Scalar>> {
         self.joining.map_or_else(|| self.pad(Pad::Token), |joining| Ok(joining.pad_id))
     }
@@ -227,8 +227,8 @@ impl<'py> PadOptions<'py> {
         value.map(read).transpose()
     }
 
-    /// How labels that are a sequence of their own are padded. transformers pads them to
-    /// `max_length` only if the user gave it, not the tokenizer.
+    /// The width and side for padding labels that are a separate sequence. transformers pads them
+    /// to `max_length` only if the user gave it, not the tokenizer.
     pub fn for_sequences(&self, labels: Labels) -> (Width, Side) {
         let Width { padding, multiple_of } = self.width.clone();
         let padding = if self.is_model_width { Padding::Longest } else { padding };
@@ -244,7 +244,8 @@ impl<'py> PadOptions<'py> {
         self.side == Side::Left || self.cut.is_some()
     }
 
-    /// The id by which a row's own padding is known. Silence in a sound is no padding.
+    /// The id that marks padding which a row came with. It is `None` for audio features, since
+    /// silence is not padding.
     pub fn pad_token_id(&self) -> Option<i64> {
         let is_usable = !self.has_features && !self.pad_id.is_none();
         is_usable.then(|| self.pad_id.extract().ok()).flatten()

@@ -14,12 +14,14 @@ use crate::input::cells::Cells;
 pub struct PerDocument<'a> {
     counts: &'a [usize],
     has_packs: bool,
-    /// For each document, its row and its number there.
+    /// For each document, its row and its index in that row.
     origins: Vec<(usize, usize)>,
 }
 
 impl<'a> PerDocument<'a> {
-    /// `None` for a batch of rows. Joined lines keep no trace of an empty document.
+    /// Lists the batch's documents, or returns `None` if it is a batch of whole rows.
+    ///
+    /// Empty documents are left out unless `keeps_empty`, since joined lines keep no trace of them.
     pub fn of(arrangement: &'a Arrangement, keeps_empty: bool) -> Result<Option<Self>> {
         let Some(counts) = &arrangement.counts else { return Ok(None) };
         let mut origins = try_vec(arrangement.placement.pieces().len())?;
@@ -43,7 +45,8 @@ impl<'a> PerDocument<'a> {
         shapes.all(|(shape, &count)| shape.depth() > 0 && shape.length() == count)
     }
 
-    /// Calls `write` with a cell for each document: its own item, or else all of its row's cell.
+    /// Calls `write` with a cell for each document: the document's item if `has_items`, or else the
+    /// whole cell of its row.
     pub fn numbers<'py, R>(
         &self,
         cells: &Cells<'py>,

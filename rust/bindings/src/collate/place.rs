@@ -193,7 +193,7 @@ impl<'py> Job<'_, 'py> {
         Ok(placed)
     }
 
-    /// The labels come first, since a decoder's columns follow them.
+    /// Plans the entries' columns. The labels come first, since a decoder's columns follow them.
     fn plan(
         &self,
         rules: &mut Rules<'_, 'py>,
@@ -314,7 +314,7 @@ fn keep_within_documents(shifted: &mut Output, ids: &Output, placement: &Placeme
     });
 }
 
-/// One for each entry. `None` leaves the column out.
+/// A plan for each entry. `None` leaves the column out.
 type Plans<'py> = Vec<Option<Planned<'py>>>;
 
 /// The indices of the columns that are checked after writing.

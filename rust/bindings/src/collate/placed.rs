@@ -6,7 +6,7 @@ use fastcollate_core::placement::Placement;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-/// What was noticed on the way. `_native.pyi` says what each field means.
+/// What collation noticed, for Python to warn about. `_native.pyi` says what each field means.
 #[pyclass(frozen, get_all, module = "fastcollate._native")]
 #[derive(Clone, Default, PartialEq)]
 pub struct Notes {
@@ -48,7 +48,7 @@ pub struct Placed {
 }
 
 impl Placed {
-    /// With no columns yet.
+    /// A batch with this placement, and no columns yet.
     pub fn of(py: Python<'_>, placement: Arc<Placement>) -> Self {
         Self { placement: Some(placement), ..Self::new(PyDict::new(py).unbind()) }
     }

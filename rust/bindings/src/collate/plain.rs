@@ -95,7 +95,8 @@ pub fn columns<'py>(
     Ok(columns)
 }
 
-/// The names of the columns in which any row has a value, and the cells of those of them in `only`.
+/// Returns the names of the columns in which any row has a value, and the cells of those columns
+/// that `only` names.
 #[pyfunction]
 #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts arguments by value")]
 pub fn some_columns<'py>(

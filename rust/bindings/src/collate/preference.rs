@@ -25,7 +25,7 @@ use crate::input::value::scalar;
 use crate::output::{Dense, Output};
 use fastcollate_core::documents::Cut;
 
-/// A line is one document of two pieces: a row's prompt, which may be empty, and one of its answers.
+/// Each line is one document of two pieces: a row's prompt, which may be empty, and one answer.
 struct Pairs<'py> {
     prompts: Option<Cells<'py>>,
     answers: Vec<Cells<'py>>,
@@ -80,7 +80,7 @@ impl<'py> Pairs<'py> {
 /// The pad id, the multiple to round the width up to, and the truncation.
 type Padded<'a, 'py> = (Option<&'a Bound<'py, PyAny>>, usize, Option<Truncation>);
 
-/// With prompts the batch is DPO's, and without them a reward model's.
+/// Collates chosen and rejected answers: DPO's batch with prompts, and a reward model's without.
 #[pyfunction]
 pub fn place_pairs<'py>(
     rows: &Bound<'py, PyAny>,
@@ -103,7 +103,7 @@ pub fn place_pairs<'py>(
     Ok(placed)
 }
 
-/// KTO's batch. Its `KL_` columns have each prompt with another row's answer.
+/// Collates KTO's batch. Its `KL_` columns have each prompt with another row's answer.
 #[pyfunction]
 pub fn place_unpaired<'py>(
     rows: &Bound<'py, PyAny>,

@@ -20,7 +20,8 @@ fn flat<'a>(column: Option<&'a Output>, placement: &Placement) -> Option<&'a Out
     column.filter(|column| column.size() == placement.dims().iter().product::<usize>())
 }
 
-/// The column, if some piece begins or ends with `value`. A clean batch costs only this.
+/// Returns the column if some piece begins or ends with `value`. For rows that came without
+/// padding, this is the only check.
 fn with_at_an_edge<'a>(
     column: Option<&'a Output>,
     placement: &Placement,

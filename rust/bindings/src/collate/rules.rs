@@ -33,7 +33,8 @@ pub enum Planned<'py> {
 pub struct Rules<'a, 'py> {
     pub job: &'a Job<'a, 'py>,
     pub arrangement: &'a Arrangement,
-    /// transformers turns every array into a list if row 0's ids are one, and else keeps dtypes.
+    /// How the columns' dtypes are chosen. transformers turns every array into a list if row 0's
+    /// ids are an array, and otherwise keeps their dtypes.
     pub typing: Typing,
     is_padded: bool,
     pub notes: Notes,
@@ -89,7 +90,8 @@ impl<'a, 'py> Rules<'a, 'py> {
         self.with_ids(ids, typing, pad)
     }
 
-    /// Bare rows keep a signed dtype under an objective, as in transformers.
+    /// Chooses the ids' dtype. Bare rows keep a signed dtype under an objective, as in
+    /// transformers.
     fn ids_typing(&self, ids: &mut Cells<'py>) -> Typing {
         let Job { task, framework, dtypes, is_bare, .. } = self.job;
         let is_signed = |dtype: DType| dtype.kind() == Kind::Int && !dtype.is_unsigned();
@@ -114,7 +116,8 @@ impl<'a, 'py> Rules<'a, 'py> {
         Typing::Plain
     }
 
-    /// What a column's name says of it, unless the user's `pad_values` says otherwise.
+    /// How a column is expected to be padded, and with which value: by its name, unless the user's
+    /// `pad_values` says otherwise.
     pub fn expectation(&self, cells: &Cells<'py>) -> Result<(Expected, Scalar)> {
         let (options, known) = (self.job.options, columns::find(&cells.name));
         let expected = match known.map(|known| known.role) {
@@ -140,7 +143,7 @@ impl<'a, 'py> Rules<'a, 'py> {
         })
     }
 
-    /// Any column but the ids and the labels.
+    /// Plans any column but the ids and the labels.
     pub fn column(&mut self, cells: Cells<'py>) -> Result<Planned<'py>> {
         let (expected, pad) = self.expectation(&cells)?;
         self.column_as(cells, expected, pad)
@@ -208,12 +211,14 @@ impl<'a, 'py> Rules<'a, 'py> {
         }))
     }
 
-    /// A per-token column that is not as long as the ids can only be stacked, which is right if it
-    /// has the batch's width already, as positions of shape (3, width) do.
+    /// Refuses a per-token column that has neither the ids' lengths nor the batch's width.
+    ///
+    /// A column that is not as long as the ids can only be stacked, which is right if it has the
+    /// batch's width already, as positions of shape (3, width) do.
     fn refuse_other_width(&self, cells: &Cells<'py>) -> Result<()> {
         let Arrangement { tokens, placement, counts, .. } = self.arrangement;
         let has_tokens = tokens.ids().name.is_some() && !self.job.options.has_features;
-        // No column comes in the shape of lines that this batch has only just made.
+        // If documents were rearranged into new lines, no column can have come with their width.
         let width = if counts.is_some() { usize::MAX } else { placement.width() };
         match first_unaligned(&cells.shapes, &tokens.lengths) {
             Some(row) if has_tokens && lacks_width(cells, width) => {
@@ -303,7 +308,7 @@ fn may_lack_ignore(cells: &Cells<'_>) -> bool {
     cells.kind() == Kind::Int && columns::may_be_labels(name) && !columns::are_labels(name)
 }
 
-/// Pads a column to a width of its own.
+/// Pads a column by itself, independently of the ids.
 pub fn separately<'py>(
     cells: Cells<'py>,
     typing: Typing,

@@ -16,7 +16,7 @@ use crate::input::cells::Cells;
 use crate::input::table::{Column, Content, Naming, Table};
 use crate::output::Dense;
 
-/// `advice` says what to do about a column whose cells differ in shape.
+/// Stacks each column. `advice` goes into the error for a column whose cells differ in shape.
 #[pyfunction]
 pub fn stack<'py>(
     rows: &Bound<'py, PyAny>,
@@ -66,7 +66,7 @@ pub fn stack<'py>(
         match plan {
             Planned::Ready(value) => columns.set_item(key, value)?,
             Planned::Dense(dense) => {
-                // It keeps its place until it has been looked at.
+                // The key keeps its place in the batch, and gets its value after the check below.
                 columns.set_item(key, py.None())?;
                 outputs.push((key, dense, dense.write(framework.dtypes())?));
             }
@@ -87,7 +87,8 @@ pub fn stack<'py>(
     Ok(placed)
 }
 
-/// Tensors that NumPy can't view keep their dtype, device and gradient through `torch.stack`.
+/// Whether a column is left for `torch.stack`, so that tensors which NumPy can't view keep their
+/// dtype, device and gradient.
 fn is_left_to_torch(column: &Column<'_>, framework: Framework) -> Result<bool> {
     Ok(framework == Framework::Torch && column.needs_torch()?)
 }

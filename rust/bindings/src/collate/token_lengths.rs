@@ -35,7 +35,7 @@ pub fn sequences<'py>(table: &Table<'py>, name: &str) -> Result<(Cells<'py>, Tok
 }
 
 impl TokenLengths {
-    /// A row's ids have `axes` dimensions: one, or two for frames of features.
+    /// Measures each row's ids, which have `axes` dimensions: one, or two for frames of features.
     pub fn new(ids: &mut Cells<'_>, axes: usize) -> Result<Self> {
         let is_wrapped = ids.shapes.iter().map(|s| s.depth() == axes + 1 && s.length() == 1);
         let is_wrapped = try_collect(is_wrapped)?;
