@@ -42,14 +42,14 @@ _KEEP_IT = "Use DataCollatorWithFlattening(keep_columns=[NAME]), or remove it"
 
 @dataclass
 class DataCollatorForLanguageModeling(Collator):
-    """`SFTTrainer`'s collator. The labels are the rows' own, or else their ids.
+    """`SFTTrainer`'s collator. It uses the rows' `labels`, or their ids if they have none.
 
     >>> collator = DataCollatorForLanguageModeling(pad_token_id=0, return_tensors="np")
     >>> collator([{"input_ids": [7, 8]}, {"input_ids": [9]}]).labels.tolist()
     [[7, 8], [9, -100]]
 
-    With `padding_free`, the rows are joined on one line. Then, and for packs, the batch has
-    positions and flash attention's offsets in place of an `attention_mask`:
+    With `padding_free`, the rows are joined on one line. In that case, or if the rows are packs,
+    the batch has `position_ids` and flash attention's offsets in place of an `attention_mask`:
 
     >>> collator([{"input_ids": [7, 8, 9], "seq_lengths": [2, 1]}]).position_ids.tolist()
     [[0, 1, 0]]
@@ -101,7 +101,7 @@ class DataCollatorForLanguageModeling(Collator):
     def get_position_ids_from_packed_seq_lengths(
         batch_seq_lengths: Iterable[Sequence[int]],
     ) -> list[Column]:
-        """A torch tensor for each pack, in which each document counts from 0.
+        """Returns a torch tensor of position ids for each pack, restarting at 0 in each document.
 
         >>> import torch
         >>> DataCollatorForLanguageModeling.get_position_ids_from_packed_seq_lengths([[2, 1], [3]])
@@ -124,7 +124,8 @@ class DataCollatorForPreference(Collator):
     >>> batch.input_ids.tolist(), batch.completion_mask.tolist()
     ([[5, 6, 7, 8], [5, 6, 9, 0]], [[0, 0, 1, 1], [0, 0, 1, 0]])
 
-    A line longer than `max_length` is cut, by `truncation_mode`: `"keep_start"` or `"keep_end"`.
+    A prompt and answer that together exceed `max_length` are truncated as `truncation_mode` says:
+    `"keep_start"` or `"keep_end"`.
     """
 
     pad_token_id: int
@@ -185,7 +186,7 @@ class DataCollatorForUnpairedPreference(Collator):
     >>> batch.input_ids.tolist(), batch.completion_mask.tolist(), batch.KL_input_ids.tolist()
     ([[5, 7, 8]], [[0, 1, 1]], [[5, 9]])
 
-    A line longer than `max_length` loses its end.
+    A prompt and answer that together exceed `max_length` are truncated on the right.
     """
 
     pad_token_id: int

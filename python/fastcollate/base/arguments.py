@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-# Larger counts mean the same as this one, and would overflow on their way to Rust.
+# Counts are clamped to this. A larger one has the same effect, and would overflow in Rust.
 HUGE = 2**31
 
 
@@ -17,7 +17,7 @@ def integer(option: str, value: Any) -> int:
 
 
 def count(option: str, value: Any, least: int = 1) -> int:
-    """A width or a length that only limits something, and so may be cut to `HUGE`."""
+    """Checks an integer that is only a limit, such as a width, and clamps it to `HUGE`."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -28,7 +28,7 @@ def count(option: str, value: Any, least: int = 1) -> int:
 
 
 def bounded(option: str, value: Any, least: int = 0, bits: int = 63) -> int:
-    """A number whose exact value matters, such as an epoch, and so is refused if too large."""
+    """Checks an integer whose exact value matters, such as an epoch. It is never clamped."""
     try:
         number = least - 1 if isinstance(value, bool) else operator.index(value)
     except TypeError:

@@ -40,7 +40,8 @@ class RowError(ValueError):
         self.dataset_row: int | None = None
         if row is not None or column is not None:
             self._write_message()
-        # A DataLoader sends only a worker's traceback, as text, and makes a new error of that.
+        # A DataLoader rebuilds a worker's error from its traceback's text, so the fields are parsed
+        # back out of that.
         elif found := _IN_TRACEBACK.findall(problem):
             number, name, self._problem, stored = found[-1]
             self.row = int(number) if number else None
@@ -69,27 +70,27 @@ remove the column
 
 
 def name_dataset_row(error: RowError, numbers: Sequence[int] | NDArray[np.int64]) -> None:
-    """Adds which of the dataset's `numbers` the row is, unless the error already says so."""
+    """Sets `error.dataset_row`, if unset. `numbers` are the batch's indices in the dataset."""
     if error.row is not None and error.row < len(numbers) and error.dataset_row is None:
         error.dataset_row = int(numbers[error.row])
         error._write_message()
 
 
 def relocate(error: RowError, *, first_row: int = 0, prefix: str = "") -> None:
-    """For an error about a part of the data: counts rows from its first, and prefixes columns."""
+    """Adds `first_row` to the error's row, and puts `prefix` before its column's name."""
     error.row = None if error.row is None else first_row + error.row
     error.column = None if error.column is None else prefix + error.column
     error._write_message()
 
 
 def within_part(error: RowError, part: int) -> None:
-    """For an error about a row of a mixture's part, which it counts from that part's first."""
+    """Adds to the error's message which part of a mixture its row number refers to."""
     error._problem += f" (in part {part} of the mixture)"
     error._write_message()
 
 
 def warn(message: str) -> None:
-    """Gives a `BatchWarning` at the first frame that is not ours, or that of `datasets`."""
+    """Issues a `BatchWarning`, attributed to the first caller outside fastcollate and datasets."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").startswith(("fastcollate.", "datasets.")):
         frame, level = frame.f_back, level + 1

@@ -1,4 +1,4 @@
-"""What is known of a column from its name. The table itself is the core's."""
+"""Each known column's role and pad value, by its name. The table is in the Rust core."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _TABLE = _native.known_columns()
 IGNORE = -100
 # Each column's pad value, unless the tokenizer decides it.
 PAD_VALUES = {name: pad for name, _, pad in _TABLE if pad is not None}
-# Those of images and videos.
+# The names of the columns that hold images and videos.
 MEDIA = frozenset(_native.MEDIA_COLUMNS)
 
 

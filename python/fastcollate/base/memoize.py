@@ -1,4 +1,4 @@
-"""Keeps the options that collators build for each batch, which rarely change."""
+"""Caches the options that collators build for each batch, since they rarely change."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def memoized(function: F) -> F:
-    """For a pure function that is called with positional arguments only.
+    """Caches the results of a pure function that is called with positional arguments only.
 
     A result is reused only if all arguments are numbers, strings, `None` or tuples of
     those. So a list or a tensor that the user changes in place is read again on every call.

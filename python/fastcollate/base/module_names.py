@@ -1,4 +1,4 @@
-"""The module that our classes and functions say they are from, which pickles record."""
+"""Reads and sets the `__module__` of our classes and functions, which pickles record."""
 
 from __future__ import annotations
 
@@ -13,6 +13,9 @@ def is_ours(kind: object) -> bool:
 
 
 def pickled_from_package(kind: type[T]) -> type[T]:
-    """For a class whose objects users hold without importing it. List it in `pickling` too."""
+    """Makes a class pickle as `fastcollate.<name>`. List the class in `pickling` too.
+
+    This is for classes whose objects users get back from us, but never import.
+    """
     kind.__module__ = "fastcollate"
     return kind

@@ -1,7 +1,7 @@
 """Every private name of transformers, trl and accelerate that we rely on.
 
-Any release of theirs may change one. `tests/trainer/test_private_api.py` then says which, and it
-also checks that no other module spells these names.
+Any release of those libraries may change a name. `tests/trainer/test_private_api.py` then says
+which, and it also checks that no other module uses these names directly.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ Stock = Callable[..., Any]
 
 
 class Private(NamedTuple):
-    # The public class that has it, and the first major version of transformers in which it does.
+    # The public class with this attribute, and the first major version of transformers to have it.
     owner: str
     name: str
     since: int = 4
@@ -27,7 +27,7 @@ class Private(NamedTuple):
         setattr(holder, self.name, value)
 
     def override(self, method: Callable[..., Any]) -> object:
-        """Decorates a mixin's `method(self, stock, ...)`, which then overrides this private one.
+        """Makes a mixin's `method(self, stock, ...)` override the private method of this name.
 
         `stock` is the overridden method, as `super()` would give it.
         """

@@ -1,4 +1,4 @@
-"""Progress bars for long work. They are those of `datasets`, so its switch turns them off."""
+"""Progress bars for long work. They come from `datasets`, so disabling its bars disables ours."""
 
 from __future__ import annotations
 

@@ -41,7 +41,7 @@ class Tokenizer(Protocol):
 
 
 class TextTokenizer(Tokenizer, Protocol):
-    """A tokenizer that can also spell its tokens, as whole words, spans and replies need."""
+    """A tokenizer with a vocabulary, as the whole-word, span and completion-only collators need."""
 
     def get_vocab(self) -> dict[str, int]: ...
     def convert_tokens_to_ids(self, token: str, /) -> Any: ...

@@ -1,4 +1,4 @@
-"""What the stored states of collators, loaders and trainers share."""
+"""Checks that apply to the saved states of collators, loaders and trainers alike."""
 
 from __future__ import annotations
 

@@ -33,7 +33,7 @@ class Batch(dict[str, Column]):
 
     @property
     def data(self) -> Batch:
-        """The batch itself, which unlike a plain dict keeps the cheap transfers."""
+        """The batch itself, not a plain dict, which would lose the fast transfers of a `Batch`."""
         return self
 
     @data.setter
@@ -78,7 +78,7 @@ class Batch(dict[str, Column]):
     def to(self, device: Device, *, non_blocking: bool = False) -> Batch:
         """Moves the torch tensors to `device` in place, and returns the batch.
 
-        With `non_blocking`, those of one dtype go to a CUDA device in one pinned block.
+        With `non_blocking`, all tensors of one dtype go to a CUDA device in one pinned block.
         """
         blocks = self.__dict__.pop("_blocks", ())
         self.update(_torch_block().move(self, blocks, device, non_blocking))

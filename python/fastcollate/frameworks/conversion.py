@@ -31,7 +31,7 @@ def _tensor(name: str, column: Column, framework: str, adds_axis: bool) -> Colum
         return nested(converted(column, framework, adds_axis))
     if column is None or (framework in ("pt", "jax") and _is_text(column)):
         return column
-    if adds_axis and framework == "tf":  # Its dtype depends on whether an array is in a list.
+    if adds_axis and framework == "tf":  # TensorFlow's dtype changes if an array is in a list.
         column, adds_axis = [_prepared(column, framework)], False
     module, function = _CONSTRUCTORS[framework]
     construct = getattr(import_module(module), function)

@@ -32,7 +32,7 @@ def name_of(return_tensors: object) -> Framework:
 @cache
 def wrapper(framework: str) -> Callable[[Array], Column]:
     """The function that makes the framework's tensor from an array, on the same memory."""
-    # Before any import: one that a fork interrupts leaves its lock held in the child.
+    # Returns before any import, since a fork during an import leaves its lock held in the child.
     if framework == "np":
         return np.asarray
     module = _MODULES[framework]
@@ -53,7 +53,7 @@ _modules_seen = 0
 
 
 def register_pytrees() -> None:
-    """Makes `Batch` known to the frameworks imported so far.
+    """Registers `Batch` as a pytree with the frameworks imported so far.
 
     A NumPy batch goes into `jax.jit` or Keras too, so this can't wait for `return_tensors`.
     """

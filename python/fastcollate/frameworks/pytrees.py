@@ -10,7 +10,10 @@ from fastcollate.frameworks.batch import Batch
 
 
 def _flatten(batch: Batch) -> tuple[list[Column], tuple[str, ...]]:
-    """Sorted, as JAX and Keras sort a dict, so that the order of keys causes no new trace."""
+    """The columns and their names, sorted by name.
+
+    JAX and Keras sort a dict in the same way, so that the order of keys causes no new trace.
+    """
     names = tuple(sorted(batch))
     return [batch[name] for name in names], names
 
@@ -33,7 +36,7 @@ def _torch() -> None:
             list(batch),
         ),
     )
-    # Older files name the module that defined it then.
+    # Files saved by older releases name the module that defined `Batch` in that release.
     modules = ("fastcollate", "fastcollate.batch", "fastcollate.frameworks.batch")
     torch.serialization.add_safe_globals([(Batch, f"{module}.Batch") for module in modules])
 
@@ -66,5 +69,6 @@ def register() -> None:
             register_with()
 
 
-# `torch.load` takes only the classes that it was told of, and may come before any collation.
+# Runs at import, since `torch.load` accepts only allow-listed classes and may precede any
+# collation.
 register()

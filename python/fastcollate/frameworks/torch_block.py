@@ -1,7 +1,7 @@
 """Lays a batch's tensors out in one block for each dtype, so that one transfer moves many.
 
-`torch.save` refuses a storage that holds several dtypes. Slices of one storage would get past it,
-but CUDA's allocators don't know a slice, and would reuse its memory during a copy.
+`torch.save` refuses a storage that holds several dtypes. It would accept slices of one storage, but
+CUDA's allocators don't track a slice, and would reuse its memory during a copy.
 """
 
 from __future__ import annotations
@@ -38,14 +38,14 @@ class Slot(NamedTuple):
 class Plan(NamedTuple):
     """Where tensors lie in a block.
 
-    Making a tensor costs a third of what a small copy to the GPU does. So the block takes the
-    width of the first columns, and one call splits off all that are alike.
+    Making a tensor costs a third as much as a small copy to the GPU. So the block has the width of
+    the first columns, and one call splits off all the leading columns of that shape.
     """
 
     slots: tuple[Slot, ...]
     dtype: torch.dtype
     shape: tuple[int, ...]
-    # How many slots come from the split, and the rows of each part of it.
+    # How many leading slots that split produces, and the number of rows in each piece of it.
     alike: int
     parts: tuple[int, ...]
 
@@ -56,7 +56,7 @@ class Block(NamedTuple):
 
 
 def plain_tensors(columns: Mapping[str, Column]) -> dict[str, torch.Tensor]:
-    """The columns that are nothing but numbers in the host's memory."""
+    """The columns that are dense CPU tensors with no gradient, so copying their bytes is enough."""
     return {
         name: column
         for name, column in columns.items()
@@ -151,7 +151,7 @@ def _holds(block: Block, columns: Mapping[str, Column]) -> bool:
 
 
 def _pin_rest(columns: Mapping[str, Column], blocks: list[Block]) -> list[Block]:
-    """`blocks`, and new ones for the other tensors that are not pinned.
+    """Returns `blocks`, plus new pinned blocks for the remaining tensors that are not pinned.
 
     Before torch 2.11, a DataLoader pins a batch tensor by tensor, and so in no block of ours.
     """
@@ -182,7 +182,7 @@ def pin(columns: Mapping[str, Column], blocks: Iterable[Block]) -> tuple[Columns
 def move(
     columns: Mapping[str, Column], blocks: Iterable[Block], device: Device, non_blocking: bool
 ) -> Columns:
-    """The columns on `device`. `blocks` are those that `pin` put them in."""
+    """Returns the columns on `device`. `blocks` are the pinned blocks that `pin` returned."""
     if isinstance(device, torch.dtype):
         warnings.warn("Batch.to takes a device; the dtypes stay as they are", stacklevel=3)
         return {}
@@ -209,7 +209,7 @@ def _cuda(device: Device) -> torch.device | None:
 
 
 def separate(columns: Mapping[str, Column]) -> Columns:
-    """Copies tensors out of their block, since pickle would store all of it with each."""
+    """Copies tensors out of their block, or pickle would store the whole block with each one."""
 
     def is_in_block(column: Column) -> bool:
         is_dense = type(column) is torch.Tensor and column.layout is torch.strided

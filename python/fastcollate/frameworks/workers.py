@@ -31,7 +31,7 @@ PIPE_LIMIT = 1 << 20
 
 
 def send(batch: Batch) -> tuple[Columns, Shrunk, list[Block]]:
-    """The columns that pickle as they are, the tensors sent as bytes, and those in blocks."""
+    """Splits a batch into columns to pickle, tensors to send as bytes, and shared-memory blocks."""
     if not sys.modules.get("torch"):
         return dict(batch), {}, []
     from fastcollate.frameworks import torch_block
