@@ -24,7 +24,7 @@ Template = str | Sequence[int]
 
 _PADDED = Task("replaced", has_objective=True)
 _PACKED = _PADDED._replace(widens_ids=True)
-# `padding_free=True` gives trl's batch, which has no other column of the rows.
+# `padding_free=True` returns the same batch as trl, which drops the rows' other columns.
 _PADDING_FREE = _PACKED._replace(only=(), reports_dropped=True)
 _FOR_FLASH_ATTENTION = Packed(return_flash_attn_kwargs=True)
 _KEEP_IT = "Pass layout=fastcollate.Packed(return_flash_attn_kwargs=True) to keep it, or remove it"
@@ -151,5 +151,5 @@ class DataCollatorForCompletionOnlyLM(ObjectiveCollator):
 
 
 def _is_template(item: object) -> bool:
-    """As against one token id."""
+    """Whether `item` is a whole template, rather than a single token id."""
     return bool(getattr(item, "ndim", isinstance(item, str | list | tuple)))

@@ -91,7 +91,8 @@ def _stack(
     if (notes := placed.notes) is not None:
         reporter._report_padding(notes, _IGNORE_PADDING)
     columns = placed.columns
-    # Rust hands back the arrays and tensors that it has no type for, or that are on a GPU.
+    # Rust leaves a column as a list if its arrays or tensors are on a GPU, or have a dtype that
+    # Rust lacks. Such columns are stacked here.
     for name, cells in columns.items():
         if type(cells) is not list or not hasattr(cells[0], "dtype"):
             continue

@@ -75,7 +75,7 @@ class DataCollatorWithFlattening(DefaultDataCollator):
     ) -> Any:
         if separator_id is None:
             return super().__call__(features, return_tensors)
-        # A copy, since other threads may be using this collator. It shares the warnings given.
+        # Changes a copy, since other threads may use this collator. Both share the set `_warned`.
         vars(self).setdefault("_warned", set())
         other = copy.copy(self)
         other.separator_id = separator_id

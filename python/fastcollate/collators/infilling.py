@@ -24,7 +24,7 @@ _TASK = Task(
     "per token", has_objective=True, only=("labels",), widens_ids=True, reports_dropped=True
 )
 _CODE_LLAMA, _CODE_LLAMA_END = ("▁<PRE>", "▁<SUF>", "▁<MID>"), "▁<EOT>"
-# For the prefix, the suffix and the middle.
+# Each model family's sentinel tokens for the prefix, the suffix and the middle.
 _SPELLINGS = (
     ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
@@ -84,7 +84,7 @@ class DataCollatorForFillInTheMiddle(RandomCollator):
         fim_rate: The share of documents that are reordered, as `<prefix> p <suffix> s <middle> m`.
         spm_rate: The share of those that become `<prefix> <suffix> s <middle> p m` instead.
         prefix_token: The sentinel, as text or as an id, like `suffix_token` and `middle_token`.
-            Those of the usual tokenizers for code are found without.
+            The common tokenizers for code need none of the three: theirs are detected.
         end_token: Added after a middle that the document's own terminator doesn't end, so that
             the model learns to stop. Without it such a middle gets a warning.
         file_token: The token between the files of a repository. Only one file of a document is
@@ -129,7 +129,7 @@ class DataCollatorForFillInTheMiddle(RandomCollator):
         terminators += [index for index in (eos_id, file_id) if index is not None]
         stops = terminators = [index for index in terminators if index not in sentinels]
         if self._known_ids(_CODE_LLAMA) == sentinels:
-            # Code Llama generates a middle until its own token for that, and past an EOS.
+            # Code Llama stops generating a middle only at `<EOT>`, and continues past an EOS.
             stops = self._known_ids([_CODE_LLAMA_END]) or stops
         if end_id is not None and end_id not in stops:
             stops, terminators = [end_id], [*terminators, end_id]
@@ -186,7 +186,7 @@ class DataCollatorForFillInTheMiddle(RandomCollator):
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
         infilling, layout = self._infilling(), self._pad_options()
-        # The documents are read end to end, since only what they become is placed.
+        # First joins the documents on one line. Only the reordered ones get the final layout.
         one_line = layout._replace(width=LONGEST, joining=Joining())
         read = _native.place(rows, one_line, framework, _TASK)
         widen(read.columns, framework)
@@ -195,7 +195,7 @@ class DataCollatorForFillInTheMiddle(RandomCollator):
 
         def reorder(draws: Draws) -> None:
             placed, row_with_endless_middle = _native.infill(read, infilling, layout, draws)
-            # In here, so that the draws are put back if warnings are errors.
+            # Warns inside `_with_rng`, which rewinds the random state if the warning is an error.
             if row_with_endless_middle is not None:
                 self._warn_of_endless_middle(row_with_endless_middle, infilling)
             made.append(placed)
@@ -221,7 +221,7 @@ class DataCollatorForFillInTheMiddle(RandomCollator):
         )
 
     def _refuse_labels(self, read: _native.Placed, pad_id: float | None) -> None:
-        """Whatever has a value for each token would no longer line up."""
+        """Raises if the rows have custom labels or a loss mask, which reordering would misalign."""
         labels, notes = read.columns.get("labels"), read.notes
         lost = [name for name in (notes.dropped if notes else ()) if name in PROMPT_MASKS]
         if labels is not None and (labels != read.columns["input_ids"]).any():

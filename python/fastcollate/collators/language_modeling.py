@@ -23,7 +23,7 @@ from fastcollate.collators.shared.spec import CollatorSpec
 
 # transformers 4.57 masks in int64 for TensorFlow, and leaves the other columns in int32.
 _MASKING = Task("replaced", has_objective=True, widens_ids=True)
-# By `keep_labels`, and by whether the layout is packed.
+# The task for causal labels, keyed by `keep_labels` and by whether the layout is packed.
 _CAUSAL = {
     (keeps, is_packed): task._replace(has_objective=True, widens_ids=is_packed)
     for keeps, task in {
@@ -34,8 +34,8 @@ _CAUSAL = {
     for is_packed in (False, True)
 }
 
-# The batch that an override of `*_mask_tokens` is working on. Its call to `super()` has no argument
-# for the padding or the words.
+# The batch that an override of `*_mask_tokens` is working on. The override's call to `super()` has
+# no argument for the attention mask or the word ids, so they are looked up here.
 _hooked: ContextVar[_native.Placed | None] = ContextVar("hooked", default=None)
 
 
@@ -130,7 +130,7 @@ class DataCollatorForLanguageModeling(RandomCollator):
         return columns
 
     def _restore(self, columns: Columns, dtype: np.dtype[Any], framework: Framework) -> None:
-        """Gives bare rows their small dtype back, if no mask could ever overflow it."""
+        """Casts ids and labels back to the rows' narrow dtype, unless masking could overflow it."""
         if not self.mlm or len(self._vocabulary(False).flags) - 1 <= np.iinfo(dtype).max:
             for name in ("input_ids", "labels"):
                 columns[name] = _native.cast(name, columns[name], framework, dtype)

@@ -43,7 +43,7 @@ class DataCollatorForMultipleChoice(PaddingCollator):
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
         options = self._pad_options()
         if custom_pad.is_overridden(self.tokenizer):
-            columns = self._pad_own_way(rows, options, framework)
+            columns = self._pad_with_tokenizer(rows, options, framework)
         else:
             placed = _native.place_choices(rows, options, framework)
             report(placed, self.tokenizer, options, self)
@@ -51,14 +51,15 @@ class DataCollatorForMultipleChoice(PaddingCollator):
         move_last(columns, "label" if "label" in columns else "labels", "labels")
         return columns
 
-    def _pad_own_way(self, rows: Rows, options: PadOptions, framework: Framework) -> Columns:
+    def _pad_with_tokenizer(self, rows: Rows, options: PadOptions, framework: Framework) -> Columns:
         given = _native.columns(rows, options.fields, options.ids)
         nested = {
             name: cells
             for name, cells in given.items()
             if name == options.ids or getattr(cells[0], "ndim", isinstance(cells[0], list | tuple))
         }
-        # Padding the ids and the per-row columns here checks the choices, and types the labels.
+        # Padding the ids and per-row columns ourselves validates the choices, and gives the labels
+        # their dtype.
         flat = {name: cells for name, cells in given.items() if name not in nested}
         blank = options._replace(pad_id=0, adds_mask=False)
         ids = {name: nested[name] for name in [options.ids] if name in nested}

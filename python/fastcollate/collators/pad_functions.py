@@ -132,8 +132,8 @@ def _pad_for(
 def pad_as_given(
     tokenizer: Tokenizer, rows: Rows, options: PadOptions, reporter: Reporter, **arguments: object
 ) -> Batch:
-    """Pads into the kind of container that the rows' ids came in."""
-    # The rows of `zero_copy` show their container only once they are made.
+    """Pads, and returns lists, arrays or tensors, whichever the rows' ids came as."""
+    # The rows of `zero_copy` are lazy, so their cells' type is unknown until they are read.
     rows = list(rows) if isinstance(rows, list) else rows
     given = _native.columns(rows, options.fields, options.ids)
     if custom_pad.is_overridden(tokenizer):

@@ -54,8 +54,8 @@ class DataCollatorForPermutationLanguageModeling(RandomCollator):
 
     def _columns(self, rows: Rows, framework: Framework) -> Columns:
         placed = place(self.tokenizer, rows, self._pad_options(), framework, self, _TASK)
-        # transformers' collator has no mask either, and no option would add one. So only padding
-        # that the user can remove gets a warning.
+        # Like transformers' collator, this one returns no attention mask, and no option adds one.
+        # So it warns only of padding that the rows came with, which the user can remove.
         if (notes := placed.notes) is not None and notes.came_padded:
             self._warn_of_no_mask(placed, "Pass remove_padding=True to strip the rows' own padding")
         if hook := self._overridden_hook(framework, DataCollatorForPermutationLanguageModeling):
@@ -85,7 +85,7 @@ class DataCollatorForPermutationLanguageModeling(RandomCollator):
         return {name: columns[name] for name in _COLUMNS}
 
     def torch_mask_tokens(self, inputs: Column) -> tuple[Column, ...]:
-        """The batch's four columns for padded ids. Override it to change how they are made."""
+        """Returns `(input_ids, perm_mask, target_mapping, labels)`. May be overridden."""
         return tuple(tensor.to(inputs.device) for tensor in self._permute_array(inputs, "pt"))
 
     def numpy_mask_tokens(self, inputs: Column) -> tuple[Column, ...]:

@@ -46,7 +46,7 @@ class DataCollatorForSeq2Seq(PaddingCollator):
     def __call__(self, features: Rows, return_tensors: str | None = None) -> Any:
         if return_tensors is not None or self.return_tensors is not None:
             return super().__call__(features, return_tensors)
-        # With no framework, transformers gives the inputs as lists and the labels as an array.
+        # With `return_tensors=None`, transformers returns lists, but the labels as an array.
         return Batch(
             (name, column if name == "labels" or type(column) is list else column.tolist())
             for name, column in self.numpy_call(features).items()

@@ -103,7 +103,7 @@ class DataCollatorForSpanCorruption(RandomCollator):
             return np.fromiter(itertools.takewhile(lambda i: i is not None, found), np.int64)
 
         def has_grown(known: NDArray[np.int64]) -> bool:
-            """Tokens keep their ids, so the list can only grow at its end."""
+            """Whether a needed sentinel was added. Ids never change, so the list only grows."""
             return len(known) < needed and self._sentinel(len(known)) is not None
 
         known = self._cached("sentinels", self.tokenizer, find, has_grown)
@@ -126,7 +126,7 @@ class DataCollatorForSpanCorruption(RandomCollator):
         width, eos_id = width_of(self.pad_to_multiple_of, self.pad_to_buckets), eos_id_of(tokenizer)
         if self.append_eos and eos_id is None:
             raise ValueError("append_eos=True needs a tokenizer with an eos_token")
-        # The documents are read end to end, since only what they become is placed.
+        # First joins the documents on one line. Only the corrupted ones are padded.
         options = pad_options_of(
             tokenizer,
             self._warn_once,

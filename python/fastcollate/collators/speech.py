@@ -91,7 +91,7 @@ class DataCollatorForSpeech(PaddingCollator):
     def _other_columns(
         self, parts: Parts, rest: Columns, options: PadOptions, framework: Framework, is_text: bool
     ) -> Columns:
-        """The labels are the tokenizer's, and so is any padding that they bring."""
+        """Collates the non-audio columns. The tokenizer's pad id marks padding in the labels."""
         tokenizer = getattr(self.processor, "tokenizer", None)
         unpadding = pad_roles(tokenizer) if self.remove_padding and tokenizer else options.unpadding
         options = options._replace(
@@ -110,7 +110,8 @@ class DataCollatorForSpeech(PaddingCollator):
             )
         options = self._pad_options(extractor)
         adds_mask = bool(getattr(extractor, "return_attention_mask", False))
-        # An extractor rounds up the length that it cuts to. As a float, silence is no pad token.
+        # An extractor rounds its truncation length up to `pad_to_multiple_of`. The pad value is
+        # made a float, so that silence is not mistaken for a pad token.
         cut, multiple = options.cut, options.width.multiple
         cut = cut and cut._replace(length=-(-cut.length // multiple) * multiple)
         value = extractor.padding_value
@@ -127,7 +128,7 @@ class DataCollatorForSpeech(PaddingCollator):
             return
         starts = labels[:, 0] == count("decoder_start_token_id", self.decoder_start_token_id, 0)
         if starts.all():
-            # The decoder's inputs begin with that token, so they lose their end in its place.
+            # The decoder's inputs must keep that token, so they lose their last position instead.
             kept: dict[str, object] = {name: np.s_[:, 1:], "decoder_attention_mask": np.s_[:, 1:]}
             kept |= dict.fromkeys(("decoder_input_ids", "decoder_position_ids"), np.s_[:, :-1])
             for key in kept.keys() & columns.keys():

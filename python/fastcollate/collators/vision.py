@@ -32,8 +32,8 @@ class DataCollatorForVisionLanguage(ObjectiveCollator):
     >>> batch.labels.tolist(), batch.pixel_values.shape
     ([[7, -100, -100, 8], [9, 8, -100, -100]], (8, 1176))
 
-    The labels are the rows' own, or else the ids without padding and the tokens of images,
-    videos and audio.
+    Rows that have `labels` keep them. Otherwise the labels are the ids, with -100 at the padding
+    and at the tokens of images, videos and audio.
 
     Args:
         processor: The model's processor, or its tokenizer.
@@ -59,7 +59,7 @@ class DataCollatorForVisionLanguage(ObjectiveCollator):
 
     @property
     def tokenizer(self) -> Tokenizer:  # type: ignore[override]
-        """The processor's."""
+        """The processor's tokenizer, or `processor` itself if that is a tokenizer."""
         tokenizer: Tokenizer = getattr(self.processor, "tokenizer", self.processor)
         return tokenizer
 

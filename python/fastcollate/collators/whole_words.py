@@ -78,7 +78,7 @@ class DataCollatorForWholeWordMask(RandomCollator):
         words = next((name for name in WORD_COLUMNS if name in columns), "markers")
         masking = masking_of(self, words, has_budget=True)
         if hook is not None:
-            # An override gets the ids as they were, and is told which of them we chose.
+            # An override gets the ids unmasked, with a mask of the positions that we chose.
             masking = masking._replace(masked=0, random=0)
         known = self._vocabulary(with_words=words == "markers")
         self._with_rng(framework, lambda draws: _native.mask_tokens(placed, masking, known, draws))

@@ -1,4 +1,4 @@
-"""Rows that are made only if someone looks at them."""
+"""Lazy rows: Arrow data becomes Python objects only when Python code accesses it."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from fastcollate.base.protocols import Cell, Row
 
 # One dataset's share of a batch: its table if it has one, its rows, and its part of each column.
 Part = tuple[_native.ArrowNumbers | None, NDArray[np.int64], list[int | list[Cell]]]
-# The numeric columns; the rows to read; and each column's name, with its position among the
-# numeric ones or else its cells.
+# The numeric columns; the indices of the rows to read; and each column's name, with its position
+# among the numeric columns or, if it is not numeric, its cells.
 InPlace = tuple[
     _native.ArrowNumbers | list[Part], NDArray[np.int64], list[tuple[str, int | list[Cell]]]
 ]
@@ -36,10 +36,10 @@ _UNREAD = _Unread()
 
 
 class ArrowRows(list[Row]):
-    """A list of rows that holds only their numbers until it is first used.
+    """A list of rows that holds only their indices until it is first used.
 
-    It has to be a real list, since transformers and torch check for one. Once its rows exist they
-    may have been edited, so from then on our collators read them too.
+    It has to be a real list, since transformers and torch check for one. Once the rows exist as
+    Python objects they may be edited, so from then on our collators read those objects, not Arrow.
 
     >>> import pyarrow as pa
     >>> from fastcollate.arrow import ArrowSource
@@ -49,16 +49,17 @@ class ArrowRows(list[Row]):
     """
 
     def __init__(self, source: _Table, numbers: NDArray[np.int64]) -> None:
-        # C code can read a list without calling its methods. Then it must not look empty.
+        # C code can read a list without calling its methods. Placeholders keep it from looking
+        # empty.
         list.__init__(self, [_UNREAD] * len(numbers))
         self._pending: tuple[_Table, NDArray[np.int64]] | None = (source, numbers)
 
     def in_place(self) -> InPlace | None:
-        """What the extension needs to read the rows, or `None` once they have been made."""
+        """What Rust needs to read the rows in place, or `None` once they are Python objects."""
         return self._pending and self._pending[0].in_place(self._pending[1])
 
     def locate(self, error: RowError) -> None:
-        """Adds the dataset's number for the row to an error about a row of this batch."""
+        """Adds the row's index in the dataset to an error about a row of this batch."""
         if self._pending is not None:
             name_dataset_row(error, self._pending[1])
 
@@ -80,7 +81,7 @@ class ArrowRows(list[Row]):
 
 
 def _filling(method: Callable[..., Any]) -> Callable[..., Any]:
-    """A method of `list` that first makes the rows."""
+    """Wraps a method of `list`, so that it first turns lazy rows into Python objects."""
 
     @wraps(method)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -109,7 +110,7 @@ class PickedRows(ArrowRows):
 
 
 def row_numbers(given: ArrayLike, size: int) -> NDArray[np.int64]:
-    """Checks a user's numbers for some of `size` rows. Negative ones count from the end."""
+    """Checks a user's indices into `size` rows, and returns them with negative ones resolved."""
     rows = np.array(given, ndmin=1)
     if rows.size and (rows.ndim != 1 or rows.dtype.kind not in "iu"):
         raise TypeError(f"row numbers must be a sequence of integers, not of {rows.dtype}")

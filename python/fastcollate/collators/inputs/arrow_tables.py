@@ -1,4 +1,4 @@
-"""Which tables and datasets can be read in place, and the reading of them."""
+"""Reads Arrow tables and datasets in place, and decides which of them allow that."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
     from datasets import Dataset
 
-# The formats of `datasets` whose rows the extension can stand in for, and their frameworks.
+# The `datasets` formats whose rows the extension can reproduce, each with its framework.
 _FORMATS = {None: None, "python": None, "torch": "pt", "numpy": "np"}
 _FETCHING = {"__getitem__", "__getitems__", "_getitem", "__len__"}
 
@@ -42,7 +42,7 @@ def fetches_in_its_own_way(dataset: Dataset) -> bool:
 
 
 def arrow_source(data: object) -> ArrowSource | None:
-    """`None` unless `data` is an Arrow table, or a dataset whose rows are just what it stores.
+    """Opens an Arrow table, or a dataset that returns its rows as stored; otherwise `None`.
 
     >>> from datasets import Dataset
     >>> data = Dataset.from_dict({"input_ids": [[7, 8], [9]]})
@@ -110,7 +110,7 @@ class ArrowSource:
         return len(self._table if self._order is None else self._order)
 
     def take(self, numbers: ArrayLike) -> ArrowRows:
-        """The rows with these numbers, as a batch for any collator. Nothing is read yet."""
+        """The rows at these indices, as a batch for any collator. Nothing is read yet."""
         return ArrowRows(self, row_numbers(numbers, len(self)))
 
     def lengths(self, column: str) -> NDArray[np.int64]:
@@ -128,7 +128,7 @@ class ArrowSource:
         return lengths.astype(np.int64)
 
     def in_place(self, numbers: NDArray[np.int64]) -> InPlace:
-        """What the extension needs to read these rows. Only what is not numbers is copied."""
+        """What the extension needs to read these rows. Only non-numeric columns are copied."""
         others = self._objects(numbers) if self._others else {}
         columns = [
             (name, others[name] if at is None else at) for name, at in self._positions.items()
@@ -178,7 +178,7 @@ class DatasetSource(ArrowSource):
 
 
 def plain(dataset: Dataset) -> Dataset:
-    """A shallow copy of the base class, which later changes of format don't reach."""
+    """A shallow copy as a plain `datasets.Dataset`, unaffected by later calls of `set_format`."""
     import datasets
 
     copy = datasets.Dataset.__new__(datasets.Dataset)
@@ -202,6 +202,6 @@ def _is_numeric(kind: pa.DataType, framework: str | None) -> bool:
 
     if is_list(kind):
         return _is_numeric(kind.value_type, framework)
-    # A formatted dataset rounds other floats to float32, which is left to it.
+    # A formatted dataset rounds other floats to float32, so the dataset itself must read those.
     is_float = types.is_floating(kind) if framework is None else types.is_float32(kind)
     return bool(is_float or types.is_integer(kind) or types.is_boolean(kind))

@@ -47,7 +47,7 @@ def fields_of(row: Row, names: Sequence[str] | None = None) -> dict[str, Cell] |
 
 
 def copy_of(row: Row) -> Row:
-    """A shallow copy. A generator may fill one row again and again, and a collator may pop."""
+    """A shallow copy of a row, since a generator may reuse it and a collator may pop from it."""
     if type(row) is dict:
         return row.copy()
     if isinstance(row, dict):

@@ -16,7 +16,7 @@ from fastcollate.collators.shared.parts import Parts, depth
 from fastcollate.collators.shared.tokenizer_fields import home_of
 
 _MASK = "attention_mask"
-# Feature extractors give float32 and an int32 mask to every framework. Those are JAX's types.
+# Feature extractors return float32 and an int32 mask in every framework, which are JAX's dtypes.
 _DTYPES: Final = "jax"
 
 
@@ -45,14 +45,17 @@ def _pads_in_its_own_way(extractor: Tokenizer) -> bool:
 
 
 def _unwrapped(cells: list[Cell] | int, axes: int) -> list[Cell] | int:
-    """A processor gives one clip as a batch of one."""
+    """Removes each cell's batch axis, since a processor returns one clip as a batch of one."""
     if not isinstance(cells, list):
         return cells
     return [cell[0] if depth(cell) == axes + 1 and len(cell) == 1 else cell for cell in cells]
 
 
 def _stack_spectrograms(parts: Parts, given: Columns, options: PadOptions) -> Columns:
-    """Whisper's are (bins, frames), and were padded as audio: silence is no constant here."""
+    """Stacks Whisper's (bins, frames) spectrograms, whose audio was padded before extraction.
+
+    They can't be padded here, since silence is not a constant in a spectrogram.
+    """
     if options.width._replace(pads=True) != LONGEST or options.cut is not None:
         raise ValueError(
             f"{options.ids} of this model have one shape, whose first axis is not time; leave "

@@ -24,7 +24,10 @@ def label(
     loss_mask: str | None,
     reporter: Reporter,
 ) -> None:
-    """Sets `labels`. Ids equal to `pad_id` get none; if that is `None`, the padding gets none."""
+    """Sets `labels`, with -100 at ids equal to `pad_id` or, if that is `None`, at the padding.
+
+    With `keep_labels`, rows that have labels keep them instead.
+    """
     columns = placed.columns
     given = columns.get("labels")
     is_kept = bool(keep_labels) and given is not None
@@ -56,7 +59,7 @@ def _check_unused(
     loss_mask: str | None,
     reporter: Reporter,
 ) -> None:
-    """Objects to `given` labels that were overwritten, and to loss masks that were not applied."""
+    """Warns or raises if the rows' labels were overwritten, or a loss mask was not applied."""
     columns, is_kept = placed.columns, bool(keep_labels) and given is not None
 
     # Where transformers would refuse the batch, we do too: any result would be a guess.
@@ -79,7 +82,7 @@ def _check_unused(
 def label_joined(
     placed: _native.Placed, separator: int | None, loss_mask: str | None = None
 ) -> None:
-    """Keeps the rows' labels, or else copies the ids. Each document's first gets `separator`."""
+    """Keeps the rows' labels or copies the ids; each document's first label becomes `separator`."""
     columns = placed.columns
     if loss_mask is not None and loss_mask not in columns:
         raise RowError("missing, but loss_mask needs it", 0, loss_mask)

@@ -48,11 +48,12 @@ class Collator(DataCollatorMixin, Reporter):
     methods avoid names such as `_pad` and `_collate`, which users give to helpers of their own.
     """
 
-    # Whether bare rows on an accelerator give a batch there, as in transformers' objectives.
+    # Whether rows that are bare tensors on an accelerator give a batch on that device, as they do
+    # in transformers' language-modelling collators.
     _follows_device = False
 
     def torch_call(self, features: Rows) -> Batch:
-        """The batch as torch tensors. An override serves this framework only."""
+        """The batch as torch tensors. Overriding this does not affect the other frameworks."""
         return self._finished_batch(features, "pt")
 
     def numpy_call(self, features: Rows) -> Batch:

@@ -1,4 +1,4 @@
-"""Tokenizers and processors that pad in their own way (LayoutLMv3, LUKE, audio) get to do so."""
+"""Calls the `pad` of tokenizers and processors that customize it (LayoutLMv3, LUKE, audio)."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from fastcollate.collators.shared.tokenizer_fields import BASE, PAD_METHODS, STO
 # Each column's cells.
 Lists = dict[str, list[Cell]]
 
-# All that an ordinary tokenizer pads, besides the ids.
+# The columns that an ordinary tokenizer pads, besides the ids.
 STANDARD = known_columns.names("Tokenizer")
 _MARKS = ("seq_lengths", "position_ids")
 
@@ -32,8 +32,10 @@ def is_overridden(tokenizer: Tokenizer) -> bool:
 
 
 def is_called_for(rows: Rows, options: PadOptions, task: Task) -> bool:
-    """Not for joined lines. And transformers' objectives pad by themselves where they use nothing
-    but the ids.
+    """Whether a tokenizer's custom `pad` should be called for this batch.
+
+    It is not called for packed layouts. Nor is it where an objective uses nothing but the ids,
+    since transformers' collators then pad without the tokenizer.
     """
     if options.joining is not None or task.only is not None:
         return False
@@ -89,7 +91,10 @@ def _call(
 def call_as_given(
     tokenizer: Tokenizer, columns: Lists, options: PadOptions, **arguments: object
 ) -> Columns:
-    """For `return_tensors=None`. Row 0 decides the container, and with lists all must be lists."""
+    """Calls the tokenizer's `pad` with `return_tensors=None`.
+
+    The tokenizer picks the container from row 0. If that row has lists, all rows must have them.
+    """
     if _are_tokens(columns, options) and isinstance(columns[options.ids][0], list | tuple):
         columns = _as_lists(columns, options.ids)
     return _call(tokenizer, columns, options, None, **arguments)
@@ -103,7 +108,7 @@ def pad_rows(
     task: Task = ANY,
     **arguments: object,
 ) -> _native.Placed:
-    """The tokenizer pads what it knows, and our rules take the columns that it leaves alone."""
+    """Pads with the tokenizer's `pad`, and then pads the columns that it left unchanged."""
     columns = _native.columns(rows, options.fields, options.ids)
     is_labelled = task.labels != "any"
     labels = "label" if "label" in columns and is_labelled and not task.has_objective else "labels"
@@ -114,7 +119,7 @@ def pad_rows(
         if name == options.ids or not (name in kept or isinstance(cells[0], str | None))
     }
     if are_tokens := _are_tokens(columns, options):
-        # Our checks first, since a tokenizer pads a mask of any length without a word.
+        # Our checks run first, since a tokenizer silently pads a mask of the wrong length.
         masks = {name: cells for name, cells in theirs.items() if name in STANDARD}
         marks = {name: columns[name] for name in _MARKS if task.has_objective and name in columns}
         checking = Task(has_objective=task.has_objective)
@@ -137,7 +142,7 @@ def pad_rows(
     else:
         theirs = {name: list(map(_without_bfloat16, cells)) for name, cells in theirs.items()}
         result = _call(tokenizer, theirs, options, "pt" if framework == "pt" else "np", **arguments)
-    # transformers 4.57 gives TensorFlow int64 in every column of a tagged batch.
+    # For token classification, transformers 4.57 gives TensorFlow int64 in every column.
     widens_ids = task.labels == "per token" and not task.has_objective and labels in columns
     result = {name: _adopt(name, column, framework, widens_ids) for name, column in result.items()}
 
@@ -146,7 +151,8 @@ def pad_rows(
         for name, cells in columns.items()
         if name not in result and (are_tokens or name not in theirs)
     }
-    # With nothing left to pad, the rows are still looked at, unless the tokenizer cut them.
+    # Even with no column left to pad, Rust still checks the rows, unless the tokenizer truncated
+    # them.
     if not ours and not (are_tokens and result[options.ids].shape[1] >= (checked.width or 0)):
         return _native.Placed({name: result[name] for name in columns | result if name in result})
     if task.labels not in ("sequence", "decoded") and are_tokens:
@@ -166,12 +172,12 @@ def _are_tokens(columns: Lists, options: PadOptions) -> bool:
 
 
 def _without_bfloat16(cell: Cell) -> Cell:
-    """Feature extractors pad in NumPy, which lacks that type."""
+    """Casts bfloat16 to float32, since feature extractors pad in NumPy, which has no bfloat16."""
     return cell.float() if str(getattr(cell, "dtype", None)) == "torch.bfloat16" else cell
 
 
 def _as_lists(columns: Lists, main: str) -> Lists:
-    """Tokenizers pad by adding lists, which to an array is arithmetic."""
+    """Converts cells to lists, since tokenizers pad with `+`, which on an array is addition."""
 
     def plain(cell: Cell) -> Cell:
         if hasattr(cell, "tolist"):
@@ -193,7 +199,7 @@ def _sizes(cells: Sequence[Cell]) -> list[int | None]:
 
 
 def _adopt(name: str, column: Column, framework: Framework, widens_ids: bool) -> Column:
-    """The column in memory of our own, as kernels and frameworks need it."""
+    """Copies a column into one of our buffers, in the form that kernels and frameworks need."""
     if getattr(column, "dtype", None) is np.dtype(object):
         raise RowError("the tokenizer left it ragged; name it in pad_values", column=name)
     array = _native.cast(name, column, framework)
@@ -211,7 +217,7 @@ def _pad_beside(
     framework: Framework,
     task: Task = ANY,
 ) -> _native.Placed:
-    """Pads `ours` beside the real ids, or beside the rows' sounds."""
+    """Pads the columns in `ours` to match the rows' ids or, for audio, the clips' lengths."""
     ids = columns[options.ids]
     options = options._replace(adds_mask=False, fields=None, unpadding=None)
     if not _are_tokens(columns, options):

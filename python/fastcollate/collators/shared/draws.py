@@ -22,7 +22,7 @@ _scratch = threading.local()
 class BatchSeed:
     """The batch's place in the run of a `Loader` or a trainer, which seeds its random numbers.
 
-    They don't depend on earlier batches, so a resumed run need not count those.
+    The random numbers don't depend on earlier batches, so a resumed run need not count those.
     """
 
     seed: int
@@ -39,7 +39,7 @@ class BatchSeed:
         return (*key_of(*own, self.seed, self.epoch, self.batch), self.draws - 1)
 
     def collate(self, collator: CollateFn, rows: Rows) -> Any:
-        """Calls `collator`. Any of ours that it reaches draws from this seed."""
+        """Calls `collator`. Every fastcollate collator that runs inside it uses this seed."""
         token = current_batch_seed.set(self)
         try:
             return collator(rows)

@@ -16,7 +16,8 @@ from fastcollate.collators.shared.parts import Parts, depth
 from fastcollate.collators.shared.reporter import Reporter
 from fastcollate.frameworks.batch import Batch
 
-# Columns of the plain ids, though some look like a group's beside `completion_input_ids`.
+# Columns that belong to the unprefixed `input_ids`, even if their name looks like a group's, as
+# `completion_mask` does beside `completion_input_ids`.
 _PER_TOKEN = frozenset(known_columns.names("Tokenizer", "LossMask", "PerToken", "Labels"))
 _UNGROUPED = _PER_TOKEN | {"input_ids"}
 
@@ -26,8 +27,8 @@ def pad_sequences(
 ) -> Columns:
     """Pads rows of one sequence or of several.
 
-    Nearly all have one. So they are padded as such first, and the result says if that was right:
-    asking the rows would cost every batch a second reading.
+    Nearly all rows have one sequence. So they are padded as such first, and the result shows
+    whether that was right. Checking the rows beforehand would read every batch twice.
     """
     if type(rows) is not list and isinstance(rows, Iterator):
         rows = list(rows)
@@ -56,7 +57,7 @@ def _is_due_to_groups(error: ValueError, rows: Rows, options: PadOptions) -> boo
     try:
         return has_groups(rows, options)
     except ValueError as unreadable:
-        # Rows of groups need no plain ids, so that lack is not what is wrong with them.
+        # Rows of groups need no unprefixed ids, so an error about those would hide the real one.
         if isinstance(error, RowError) and error.column == options.ids:
             raise unreadable from None
         return False
@@ -83,7 +84,7 @@ def _prefixes(columns: Columns, options: PadOptions) -> tuple[str, ...]:
 
 @lru_cache(maxsize=64)
 def _prefixes_among(names: tuple[str, ...], main: str) -> tuple[str, ...]:
-    """Longest first, so that `negative_2_` takes its columns before `negative_` does."""
+    """The groups' prefixes, longest first, so `negative_2_` takes columns before `negative_`."""
     found = [name.removesuffix(main) for name in names if str(name).endswith(f"_{main}")]
     # A decoder's inputs follow its labels, and the model makes their mask.
     return tuple(sorted((name for name in found if name != "decoder_"), key=len, reverse=True))
@@ -111,7 +112,7 @@ def pad_groups(
         cells = rest.pop(name)
         columns = pad(cells, _has_several_sequences(cells[0][options.ids]), f"{name}.")
         padded[name] = frameworks.deliver(columns, framework)
-    # Last, the empty prefix of the plain ids takes all that is left.
+    # The unprefixed ids come last, and their empty prefix takes all remaining columns.
     prefixes = [*_prefixes(rest, options), *([""] if options.ids in rest else [])]
     for prefix in prefixes:
         names = [name for name in rest if str(name).startswith(prefix)]
@@ -136,7 +137,7 @@ def _follows_plain_ids(parts: Parts, name: str, options: PadOptions) -> bool:
 
 
 def _length(cell: Cell) -> int | None:
-    """Without the first axis of a tokenizer's tensors."""
+    """A cell's length, ignoring a leading batch axis of size 1; `None` for a scalar."""
     if (axes := depth(cell)) == 0:
         return None
     return len(cell[0] if axes > 1 and len(cell) == 1 else cell)

@@ -13,7 +13,10 @@ _FOR_TENSORFLOW = ("tf_mask_tokens", "tf_bernoulli")
 
 @lru_cache(maxsize=64)
 def ignored_overrides(cls: type, has_words: bool, is_tensorflow: bool) -> tuple[str, ...]:
-    """Those that transformers would call for such a batch, unless the subclass calls them."""
+    """The hooks that `cls` overrides and transformers would call, but that nothing calls here.
+
+    A hook is left out if one of the subclass's other methods calls it.
+    """
     own = [kind for kind in cls.__mro__ if not is_ours(kind)]
     methods = [(name, value) for kind in own for name, value in vars(kind).items()]
 
@@ -26,7 +29,7 @@ def ignored_overrides(cls: type, has_words: bool, is_tensorflow: bool) -> tuple[
 
 
 def _mentions(code: object, name: str) -> bool:
-    """Comprehensions and inner functions have code of their own, among the constants."""
+    """Whether `code` uses `name`, including in its comprehensions and inner functions."""
     return inspect.iscode(code) and (
         name in code.co_names or any(_mentions(inner, name) for inner in code.co_consts)
     )

@@ -20,10 +20,10 @@ _CAUSAL = {"DataCollatorWithFlattening", "DataCollatorForLanguageModeling"}
 
 
 def spec_of(collator: CollateFn) -> CollatorSpec:
-    """Ours say what they need. Others are read by the names that transformers and trl use.
+    """Asks one of our collators for its spec, or infers it from transformers' and trl's names.
 
-    A wrapper counts as what it wraps if it has `__wrapped__`, as from `functools.wraps`, or
-    forwards its attributes. Of any other function nothing is known.
+    A wrapper counts as the collator that it wraps if it has `__wrapped__`, as from
+    `functools.wraps`, or forwards its attributes. Any other function gets the default spec.
     """
     collator = inspect.unwrap(collator)
     if (own := getattr(collator, "_collator_spec", None)) is not None:
@@ -71,7 +71,7 @@ def own_pad_values(collator: CollateFn) -> list[str]:
 
 
 def joining_advice(collator: CollateFn) -> str | None:
-    """How to keep a padding collator's objective and join rows; `None` if there is no way."""
+    """Advice on how to pack rows with this collator's objective; `None` if that is impossible."""
     collator = inspect.unwrap(collator)
     spec = spec_of(collator)
     # Span corruption and permutation take a `layout` only to refuse a packed one.

@@ -1,4 +1,4 @@
-"""The two ends of a packed layout: the options that join rows, and the columns that part them."""
+"""Packed layouts: the options that join rows, and the columns that mark document boundaries."""
 
 from __future__ import annotations
 
@@ -39,10 +39,11 @@ class Boundaries(NamedTuple):
 
     # `None` for no `position_ids`.
     position_ids_start: int | None
-    # A line's padding counts as a document does, stops at the documents' last position, or is 0.
+    # The padding's position ids count up like a document's ("counted"), count up no further than
+    # the documents' last position ("capped"), or are all 0 ("zero").
     padding_positions: Literal["counted", "capped", "zero"] = "capped"
     seq_idx: bool = False
-    # Flash attention gets a count of offsets that is a multiple of this. `None` for no offsets.
+    # The number of flash attention's offsets is rounded up to a multiple of this. `None` adds none.
     offsets_multiple: int | None = None
     segment_ids: bool = False
     mask: Literal["causal", "bidirectional", "padding"] | None = None
@@ -67,9 +68,10 @@ def line_width(joining: Joining, multiple: int = 1) -> Width:
 
 
 def mask_dtype_name(dtype: object) -> str:
-    """NumPy's and TensorFlow's dtypes have a `name`, NumPy's and JAX's types a `__name__`."""
+    """The checked name of a mask's dtype, which may be a string or any framework's dtype."""
     if dtype is None:
         return "float32"
+    # NumPy's and TensorFlow's dtypes have a `name`, NumPy's and JAX's types a `__name__`.
     name = getattr(dtype, "name", None) or getattr(dtype, "__name__", None) or dtype
     if (name := str(name).removeprefix("torch.")) not in _MASK_DTYPES:
         raise ValueError(f"mask_dtype must be one of {', '.join(_MASK_DTYPES)}, not {dtype!r}")

@@ -1,8 +1,9 @@
 """Gives each batch its own random numbers, across workers, ranks and epochs.
 
-A batch's numbers are named by (seed, epoch, rank, slot, start) and by its number in that stream.
-The slot says who collates. A DataLoader restarts its workers with the same copy of the collator
-each epoch, so the count of a slot's starts lives in memory that all copies share.
+A stream of random numbers is identified by (seed, epoch, rank, slot, start), and a batch by its
+index in that stream. The slot says which process collates, and the start says how often that slot
+was started before. A DataLoader restarts its workers with the same copy of the collator each epoch,
+so the count of a slot's starts lives in memory that all copies share.
 """
 
 from __future__ import annotations
@@ -55,7 +56,7 @@ class _Position:
     epoch_key: tuple[int, int]
     # One element: the number of the next batch.
     counter: NDArray[np.uint64]
-    # Where another process shows its count to `state_dict`.
+    # The shared counter to which a worker or other child reports its batches, for `state_dict`.
     published: NDArray[np.uint64] | None
 
 
@@ -77,7 +78,8 @@ class MaskStream:
         )
         self._position: _Position | None = None
         self._loaded: dict[str, Any] | None = None
-        # Set if it was unpickled from a snapshot: how many others this process had unpickled.
+        # In a stream unpickled from a snapshot: how many such streams this process had unpickled
+        # before. Otherwise `None`.
         self._copy: int | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -132,7 +134,7 @@ class MaskStream:
         try:
             kernel((*position.key, batch))
         except Exception:
-            # Unless another thread has drawn since, in which case the order is lost anyway.
+            # Rewinds the counter, unless another thread has drawn since and so the order is lost.
             if position.counter[0] == batch + 1:
                 position.counter[0] = batch
             raise
@@ -151,12 +153,13 @@ class MaskStream:
         if slot == CREATOR_SLOT:
             start = 0
         else:
-            # A count that no process owns was loaded, and is to be continued.
+            # A count with no owner comes from a saved state, and is continued. Others restart at 0.
             counter, published = counter * np.uint64(not line[_OWNER]), counter
             line[_OWNER] = pid
             start = _native.fetch_add(line, _STARTS)
         epoch = page.item(SLOTS, _EPOCH)
-        # Pools unpickle one snapshot again and again, and share no memory to count that in.
+        # Process pools unpickle one snapshot many times, with no shared memory to count starts in.
+        # So the key also includes the process's name and the copy's number.
         child = self._copy is not None and child_name()
         key = key_of(seed, epoch, rank, slot, start, *([child, self._copy] if child else []))
         self._position = position = _Position(now, key, key_of(seed, epoch), counter, published)
@@ -165,7 +168,7 @@ class MaskStream:
     def set_epoch(self, epoch: int) -> None:
         epoch = bounded("epoch", epoch)
         loaded, self._loaded = self._loaded, None
-        # A resumed loop announces the epoch that it is in the middle of.
+        # A resumed loop calls `set_epoch` with the loaded epoch, which must keep the loaded state.
         if loaded is None or loaded["epoch"] != epoch or loaded != self.state_dict():
             self._reset(epoch, [])
 

@@ -16,9 +16,11 @@ class Masking(NamedTuple):
     masked: float
     random: float
     at_least: int
-    # "tokens", "markers" (the vocabulary's), "word_ids" or "offset_mapping".
+    # The unit to mask: single "tokens", or words, which are found from the vocabulary's "markers"
+    # (such as "##"), the column "word_ids" or the column "offset_mapping".
     words: str
-    # Whether words are taken while they fit a share of the length, as for BERT, or each by chance.
+    # Whether words are chosen until they fill a share of the row, as in BERT, or each
+    # independently.
     has_budget: bool
 
 
@@ -34,7 +36,7 @@ WORD_COLUMNS = ("word_ids", "offset_mapping")
 
 
 def masking_of(collator: MaskingFields, words: str, has_budget: bool = False) -> Masking:
-    """The collator's fields as they are now, checked."""
+    """Checks the collator's current fields, and returns them as the kernel's options."""
     return _masking(
         mask_id(collator.tokenizer),
         collator.mlm_probability,

@@ -20,13 +20,13 @@ from fastcollate.collators.shared.tokenizer_fields import eos_id_of, pad_roles
 
 T = TypeVar("T")
 
-# Both are made again when they are needed.
+# These attributes are rebuilt when they are needed.
 _NOT_PICKLED = ("_cache", "generator")
 _HOOKS = {"pt": "torch_mask_tokens", "np": "numpy_mask_tokens"}
 
 
 class ObjectiveCollator(TokenizerCollator):
-    """Places documents for a kernel to label. A subclass has the fields and `_columns`."""
+    """The base of collators whose labels a kernel makes. Subclasses add fields and `_columns`."""
 
     _follows_device = True
 
@@ -50,7 +50,7 @@ class ObjectiveCollator(TokenizerCollator):
         return replace(super()._collator_spec(), reads_packs=True)
 
     def _warn_of_no_mask(self, placed: _native.Placed, advice: str) -> None:
-        """For a collator that returns no attention mask, as in transformers."""
+        """Warns of padding, in a collator that returns no attention mask (as in transformers)."""
         notes, name = placed.notes, type(self).__name__
         if placed.shares_lines:
             return
@@ -67,7 +67,7 @@ class ObjectiveCollator(TokenizerCollator):
         build: Callable[[], T],
         is_outdated: Callable[[T], bool] | None = None,
     ) -> T:
-        """What `build` returns, kept until `key` changes or `is_outdated` says so of it."""
+        """Caches `build()` until `key` changes, or `is_outdated` is true of the cached value."""
         cache: dict[str, tuple[object, T]] = vars(self).setdefault("_cache", {})
         entry = cache.get(name)
         if entry is None or entry[0] != key or (is_outdated and is_outdated(entry[1])):
@@ -79,7 +79,10 @@ class ObjectiveCollator(TokenizerCollator):
 
 
 def trimmed(placed: _native.Placed, tokenizer: Tokenizer, pad_id: float | None) -> _native.Placed:
-    """Takes pad ids for padding in rows that came with no mask, unless they may be an EOS."""
+    """Treats pad ids at a document's ends as padding, in rows that have no attention mask.
+
+    Nothing is trimmed if the pad token is also the EOS.
+    """
     notes = placed.notes
     is_clean = notes is None or notes.attended is None
     if is_clean or placed.rows_have_mask or pad_id is None or pad_id == eos_id_of(tokenizer):
@@ -93,7 +96,7 @@ def widest_int_dtype(framework: Framework) -> np.dtype[Any]:
 
 
 def widen(columns: Columns, framework: Framework) -> np.dtype[Any] | None:
-    """Gives the ids a type that the kernels have. Returns the one they had, if that was another."""
+    """Casts the ids to a dtype that kernels support. Returns their old dtype if it changed."""
     ids = columns["input_ids"]
     if ids.dtype.kind == "i" and ids.itemsize >= 4:
         return None
@@ -107,7 +110,7 @@ class RandomCollator(ObjectiveCollator):
 
     seed: int | None
     per_example: bool
-    # Subclasses written for transformers draw from it. Our own masks don't.
+    # Subclasses written for transformers draw from this generator. Our masking does not use it.
     generator: Any = None
 
     @property
@@ -125,7 +128,7 @@ class RandomCollator(ObjectiveCollator):
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
-        # Now, so that workers that are forked later share the stream's memory.
+        # Rebuilds the stream now, so that workers that are forked later share its memory.
         self._stream = self._stream
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -146,7 +149,7 @@ class RandomCollator(ObjectiveCollator):
         self._stream.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the stream of masks stands, as plain values that JSON can hold.
+        """The collator's random state, as plain values that JSON can hold.
 
         >>> DataCollatorForLanguageModeling(tokenizer, seed=7).state_dict()
         {'version': 1, 'seed': 7, 'epoch': 0, 'streams': []}
@@ -158,7 +161,7 @@ class RandomCollator(ObjectiveCollator):
         self._stream.load_state_dict(state)
 
     def _with_rng(self, framework: Framework, kernel: Callable[[Draws], None]) -> None:
-        """Calls `kernel` with the next batch's random numbers, which are put back if it fails."""
+        """Calls `kernel` with the next batch's seed, and rewinds the seeded stream if it raises."""
         self._stream.spend(framework, self.per_example, kernel)
 
     def _vocabulary(self, with_words: bool) -> vocabulary.Vocabulary:
@@ -173,7 +176,7 @@ class RandomCollator(ObjectiveCollator):
     ) -> Callable[..., Any] | None:
         """A subclass's own `torch_mask_tokens` or `numpy_mask_tokens`, if it has one.
 
-        It is about to be called, so `generator` is made ready for it.
+        The caller is about to run that override, so this also seeds `generator` for it.
         """
         if type(self) is not base:
             self._warn_of_ignored_hooks(has_words, framework == "tf")

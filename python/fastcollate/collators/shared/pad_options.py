@@ -1,6 +1,6 @@
 """Turns a collator's fields and its tokenizer's attributes into the extension's options.
 
-Both may change between batches, so this runs on every call and must stay cheap.
+Fields and attributes may change between batches, so this runs on every call and must stay cheap.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from fastcollate.collators.shared.tokenizer_fields import (
     pad_roles,
 )
 
-# It may be a member of transformers' `PaddingStrategy`.
+# The type of `padding=`. The enum is transformers' `PaddingStrategy`.
 Padding = bool | str | Enum
 # What the rows' labels are taken to be. `Labels` in the bindings explains each.
 Labels = Literal["any", "per token", "sequence", "decoded", "flattened", "compared", "replaced"]
@@ -68,8 +68,9 @@ class Task(NamedTuple):
     has_objective: bool = False
     # The columns to keep besides the ids and what marks their documents; `None` for all.
     only: Sequence[str] | None = None
-    # Whether the ids get the framework's widest integers. With `joining`, it says that the lines
-    # are the batch's: then every column gets them, and there must be a token.
+    # Whether the ids get the framework's widest integers. With `joining`, it also means that the
+    # joined lines are the final batch: every column then gets those integers, and a batch with no
+    # tokens is an error.
     widens_ids: bool = False
     # Whether columns of text are kept, though they are not in `only`.
     keeps_strings: bool = False
@@ -110,7 +111,7 @@ class PadOptions(NamedTuple):
     has_token_labels: bool = False
     # Whether each id is a frame of features.
     has_features: bool = False
-    # What the user's names of these columns begin with, for advice that names one.
+    # The prefix of these columns in the user's rows, such as "query_", for use in messages.
     prefix: str = ""
     # Whether to concatenate the known columns of images and videos, and which further ones.
     has_media: bool = False
@@ -166,7 +167,7 @@ def pad_options_of(
     join: Callable[[int | None], Joining] | None = None,
     concatenate: Sequence[str] = (),
 ) -> PadOptions:
-    """`join` gives a packed layout's options for the tokenizer's pad id."""
+    """Builds the options for one call. `join` maps the pad id to a packed layout's options."""
     traits = STOCK.traits_of(tokenizer) or ask_traits(tokenizer)
     limits = _NO_LIMITS
     if padding is not True or max_length is not None or truncation:
@@ -223,7 +224,7 @@ def _options(
 
 
 class _Limits(NamedTuple):
-    """What `padding`, `max_length` and `truncation` come to."""
+    """The combined effect of `padding`, `max_length` and `truncation`."""
 
     pads: bool = True
     fixed: int | None = None

@@ -63,7 +63,7 @@ class TokenizerCollator(Collator):
         raise NotImplementedError
 
     def _packed_layout(self) -> Packed | None:
-        """The layout, in a collator that can have one."""
+        """The packed layout, or `None` if this collator pads."""
         return None
 
     def _collator_spec(self) -> CollatorSpec:
@@ -86,7 +86,7 @@ class PaddingCollator(TokenizerCollator):
     pad_values: PadValues | None
 
     def _pad_options(self, padder: Tokenizer | None = None) -> PadOptions:
-        """For the tokenizer, or for another `padder` that has its attributes."""
+        """The options for the tokenizer, or for `padder` if given, such as a feature extractor."""
         return pad_options_of(
             self.tokenizer if padder is None else padder,
             self._warn_once,

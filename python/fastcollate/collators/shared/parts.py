@@ -14,11 +14,11 @@ from fastcollate.collators.shared.pad_options import ANY, LONGEST, PadOptions, T
 
 
 class Parts:
-    """A batch's columns. Those in Arrow stay there."""
+    """A batch's columns. Arrow columns are left in Arrow, and not converted to Python objects."""
 
     def __init__(self, rows: Rows, options: PadOptions) -> None:
         self._arrow = in_place(rows)
-        # Each column's cells, or its position among Arrow's numbers.
+        # Each column's cells, or its position among the numeric Arrow columns.
         self.columns: Columns
         if self._arrow is None:
             self.columns = _native.columns(rows, options.fields, options.ids)
@@ -28,7 +28,7 @@ class Parts:
                 raise ValueError("the batch has no rows")
 
     def batch(self, columns: Columns) -> Rows:
-        """What the extension reads as a batch: any of `self.columns`, under any names."""
+        """Makes a batch for the extension from any of `self.columns`, under any names."""
         if self._arrow is None:
             return columns
         return PickedRows((*self._arrow[:2], list(columns.items())))
@@ -66,5 +66,5 @@ def depth(cell: Cell) -> int:
 
 
 def _is_ragged_array(cell: Cell) -> bool:
-    """As the format "numpy" of `datasets` holds sequences of different lengths."""
+    """Whether `cell` is an object array, which is how `datasets` gives ragged lists to NumPy."""
     return isinstance(cell, np.ndarray) and cell.dtype == object and cell.ndim > 0

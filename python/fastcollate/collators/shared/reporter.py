@@ -19,13 +19,13 @@ TOKENIZE_AGAIN = "Tokenize without padding"
 MASK_THE_PADDING = "Give the rows their attention_mask, or tokenize without padding"
 
 
-# Inside `warning_afresh`, what each reporter remembers in place of its own attributes, by its id.
+# Inside `warning_afresh`, each reporter's temporary record of warnings, keyed by its `id()`.
 _memories: ContextVar[dict[int, dict[str, Any]] | None] = ContextVar("memories", default=None)
 
 
 @contextmanager
 def warning_afresh() -> Iterator[None]:
-    """Meanwhile collators warn as if they were new, and afterwards as if they had not warned."""
+    """Makes collators warn as if they were new. On exit, they forget the warnings given inside."""
     token = _memories.set({})
     try:
         yield
@@ -115,7 +115,9 @@ class Reporter:
         tokenizer: Tokenizer | None = None,
         has_mask: bool = True,
     ) -> None:
-        """Without a `tokenizer`, one pad id at the edge of a row is taken for a real token.
+        """Warns if the rows came padded, and that padding has labels or is attended to.
+
+        Without a `tokenizer`, a single pad id at the edge of a row is taken for a real token.
 
         `has_mask` says whether the batch could have hidden the padding from the model.
         """

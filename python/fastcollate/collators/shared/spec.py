@@ -26,14 +26,14 @@ UNPAIRED = Answers("prompt_ids", ("completion_ids", "KL_completion_ids"), 1)
 
 @dataclass(frozen=True)
 class CollatorSpec:
-    """Our collators build this from their current fields, in `_collator_spec()`."""
+    """How a collator treats rows. Ours build it from their current fields, in `_collator_spec`."""
 
-    # What it does with rows. `None` if that is not known, as for a function.
+    # How the collator arranges rows. `None` if that is not known, as for a function.
     layout: Literal["padded", "packed", "stacked"] | None = None
     # The column of ids, and the names of the fields of rows that are tuples.
     ids: str = "input_ids"
     fields: Sequence[str] | None = None
-    # Columns that it uses and that models don't take, so that a `Trainer` would drop them.
+    # Columns that the collator needs but models don't take, so that a `Trainer` would drop them.
     reads: tuple[str, ...] = ()
 
     # How it chooses a line's width, and the length that it truncates rows to.
@@ -45,7 +45,7 @@ class CollatorSpec:
     has_groups: bool = False
     # Labels that are a sequence of their own, and are padded as the ids are.
     targets: tuple[str, ...] = ()
-    # What a budget counts in rows that have no ids: answers, or a column of samples or frames.
+    # What `max_tokens` counts in rows that have no ids: answers, or a column of samples or frames.
     answers: Answers | None = None
     audio: str | None = None
     # Whether a row may come out shorter than it went in.
@@ -58,5 +58,6 @@ class CollatorSpec:
 
     # What the model learns: each next token, masked tokens, or the labels that the rows bring.
     objective: Literal["causal", "masked", "given"] = "given"
-    # Whether every token gets a label "always", "unless labelled" by the rows, or "never".
+    # Whether the collator labels every token, prompt included: always, only if the rows have no
+    # labels, or never.
     trains_on_prompt: Literal["always", "unless labelled", "never"] = "never"

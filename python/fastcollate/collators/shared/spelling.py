@@ -35,7 +35,7 @@ class Speller:
         self.spelling = _native.Spelling(self._bytes)
 
     def is_outdated(self) -> bool:
-        """Whether tokens were added since. They get the ids after the last."""
+        """Whether the tokenizer has gained tokens, whose ids would follow the last known one."""
         try:
             token = self._tokenizer.convert_ids_to_tokens(len(self._bytes))
         except (IndexError, KeyError):
@@ -64,8 +64,9 @@ class Speller:
                 "add it to the tokenizer with add_tokens, or choose another"
             )
         spelt = self.spell_ids(ids)
-        # Many tokenizers begin a text with a space that it won't have in the middle of a row.
-        # In WordPiece it always has, and it keeps "A:" from matching the end of "data:".
+        # Many tokenizers begin a text with a space that it won't have in the middle of a row, so
+        # that space is dropped. In WordPiece every word has one, and it keeps "A:" from matching
+        # the end of "data:".
         extra = 0 if self._style == WORD_PIECE else _indent(spelt) - _indent(text.encode())
         spelt = spelt[max(extra, 0) :]
         if not spelt:

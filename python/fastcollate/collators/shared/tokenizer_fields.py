@@ -1,7 +1,8 @@
 """Reads the attributes of a tokenizer that every batch depends on.
 
 transformers computes them through several Python methods, which takes a fifth of a short batch's
-time. Where a class overrides none of those, this reads what they read, on every call as they do.
+time. If a class overrides none of those methods, this module reads the underlying fields directly.
+Like transformers, it reads them on every call.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from fastcollate.base import private_api
 from fastcollate.base.protocols import Tokenizer
 
 BASE = "transformers.tokenization_utils_base"
-# With the homes of tokenizers that have a Rust backend, in transformers 4 and in 5.
+# The base module, and those that define tokenizers with a Rust backend in transformers 4 and 5.
 _HOMES = (
     BASE,
     "transformers.tokenization_utils_fast",
@@ -37,12 +38,12 @@ class PrivateNames(NamedTuple):
     special_tokens: str = private_api.SPECIAL_TOKENS.name
     backend: str = private_api.BACKEND_TOKENIZER.name
     pad_type_id: str = private_api.PAD_TOKEN_TYPE_ID.name
-    # A tokenizer that has one of these keys was patched, and must be asked.
+    # A tokenizer that has one of these keys was patched, so its public attributes must be used.
     patchable: Sequence[str] = (*_CONVERTERS, *PAD_METHODS, *_IDS)
 
 
 def ask_traits(tokenizer: Tokenizer) -> Traits:
-    """For any tokenizer. `STOCK.traits_of` is the quick way for most."""
+    """Reads any tokenizer's traits from its attributes. `STOCK.traits_of` is the fast path."""
     names = getattr(tokenizer, "model_input_names", ("input_ids", "attention_mask"))
     pad_id = _pad_id(tokenizer)
     pad_type_id = getattr(tokenizer, "pad_token_type_id", 0)
@@ -66,7 +67,7 @@ def mask_id_of(tokenizer: Tokenizer) -> int | None:
 
 
 def special_tokens_of(tokenizer: Tokenizer) -> tuple[object, ...]:
-    """Something that changes whenever `all_special_ids` does, if the vocabulary stays the same."""
+    """A cache key that changes whenever `all_special_ids` does, given the same vocabulary."""
     named, extra = private_api.SPECIAL_TOKENS.name, private_api.EXTRA_SPECIAL_TOKENS.name
     if STOCK.includes(tokenizer) and extra in (own := vars(tokenizer)):
         return *own[named].values(), *own[extra]
@@ -119,7 +120,10 @@ def home_of(method: object) -> str | None:
 
 @lru_cache(maxsize=64)
 def _is_stock_class(cls: type, _version: int) -> bool:
-    """`_version` changes when the class is patched, so that the answer is then found again."""
+    """Whether `cls` keeps transformers' stock methods for padding and special tokens.
+
+    `_version` changes when the class is patched, which invalidates the cached answer.
+    """
 
     def found(name: str) -> object:
         return getattr(cls, name, None)

@@ -19,7 +19,7 @@ _ROLE_TOKEN = re.compile(
 
 
 def other_turns(tokenizer: TextTokenizer, speller: Speller, response: bytes) -> _native.OtherTurns:
-    """`response` is the response template, as the tokenizer spells it."""
+    """Builds a finder of other roles' turns. `response` is the response template's bytes."""
     ids = list(getattr(tokenizer, "added_tokens_decoder", None) or ())
     added = [speller.spell_ids([index]).strip() for index in ids]
     markers = [token for token in added if _ROLE_TOKEN.fullmatch(token) and not token.isalpha()]
@@ -34,7 +34,10 @@ def other_turns(tokenizer: TextTokenizer, speller: Speller, response: bytes) -> 
 
 
 def _with_other_roles(template: bytes) -> Iterator[bytes]:
-    """`### Assistant:` gives `### Tool:`. A role's bare name is too common in text to be a sign."""
+    """Yields the template with other roles in it: `### Assistant:` gives `### Tool:` and so on.
+
+    A template that is only a role's name yields nothing, since such words are common in text.
+    """
     if (found := _ASSISTANT.search(template)) is None or template.isalpha():
         return
     before, name, after = template[: found.start()], found[0], template[found.end() :]

@@ -99,7 +99,7 @@ def check_packable(vision: Vision, placed: _native.Placed, reporter: Reporter) -
 
 
 def _is_qwen(vision: Vision) -> bool:
-    """A tokenizer alone doesn't tell the family. Rows with grids are then taken for Qwen's."""
+    """Whether the model is a Qwen. An unknown family, as with only a tokenizer, counts as one."""
     return vision.family.startswith("qwen") or not vision.family
 
 
@@ -120,7 +120,7 @@ def _no_token(vision: Vision, kind: str) -> ValueError:
 
 
 def _refuse_unknown_columns(columns: Columns) -> None:
-    """Phi-4 and Fuyu keep their images in columns whose layout we don't know."""
+    """Raises for Phi-4 and Fuyu, which keep their images in columns whose layout we don't know."""
     for name in ("image_pixel_values", "image_patches"):
         if name in columns:
             raise RowError("models with their images in this column are unsupported", None, name)
@@ -162,7 +162,7 @@ def _expected(
     if pixels.ndim != 4 and np.ndim(columns.get("pixel_attention_mask", ())) != 4:
         return None
     each = vision.tokens_of_an_image(*pixels.shape[-2:])
-    if each is None:  # Then all rows must at least agree.
+    if each is None:  # The count is unknown, but must be the same for every image.
         each = max(int((found // counts.clip(1)).max()), 1)
     return counts * each
 
@@ -185,7 +185,7 @@ def _of_grids(
     if (sizes := f"{kind}_merge_sizes") in entries:
         return _sums(grids.prod(1, dtype=np.int64) // columns[sizes] ** 2, per_row)
     if (merge := vision.merge_size()) is None:
-        # Whatever it is, it is the same in all rows.
+        # The merge size is unknown but the same in all rows, so it is inferred from them.
         ratio = (patches[found > 0] / found[found > 0]).min(initial=np.inf)
         merge = 1 if np.isinf(ratio) else max(int(ratio**0.5), 1)
     tokens: Array = patches // merge**2
@@ -193,6 +193,6 @@ def _of_grids(
 
 
 def _sums(values: Array, counts: Array) -> Array:
-    """Of each run of `values`, where the runs have these lengths."""
+    """Sums consecutive runs of `values`. `counts` has the length of each run."""
     totals: Array = np.append(0, np.cumsum(values))[np.append(0, np.cumsum(counts))]
     return np.diff(totals)

@@ -19,10 +19,11 @@ _SPELLINGS = {
     "image": (_QWEN_IMAGE, "<image_soft_token>", "<image>"),
     "video": ("<|video_pad|>", "<video>"),
 }
-# These processors' `image_token_id` only marks where an image goes, and this token stands for it.
+# These processors' `image_token_id` only marks where an image goes. The token given here is the one
+# that stands for the image's patches.
 _PATCH_TOKENS = {"llama4": "<|patch|>", "molmo2": "<im_patch>", "ovis2": "<IMG_ATOM>"}
 GRIDS = {"image": "image_grid_thw", "video": "video_grid_thw"}
-# The families whose positions we make, and whether each frame of a video is a grid by itself.
+# The families whose M-RoPE position ids we make, and whether each video frame is a separate grid.
 _MROPE = {"qwen2_vl": False, "qwen2_5_vl": False, "qwen3_vl": True, "qwen3_vl_moe": True}
 PASS_CONFIG = "pass config=model.config"
 # transformers 5.27 looks up Gemma's image blocks by a token's position, not its place in a pack.
@@ -66,7 +67,7 @@ def _family(processor: Any, config: Any) -> str:
 
 
 def _own_columns(family: str, has_audio: bool) -> tuple[str, ...]:
-    """The columns of media whose names mean something else in other models."""
+    """This family's media columns whose names mean something else in other models."""
     if has_audio:
         return "input_features", "input_features_mask"
     if family.startswith("minicpm"):
@@ -81,9 +82,10 @@ class Vision:
     family: str
     # The token that stands for each kind of media, where that is known.
     ids: dict[str, int]
-    # Those, and the others that the processor counts as part of an image, such as a line break.
+    # The tokens that get no label: `ids`, and any others that the processor counts as part of an
+    # image, such as a line break.
     unlabelled_ids: frozenset[int]
-    # The columns to concatenate, beyond those that every family's are.
+    # The columns to concatenate in this family, besides the standard media columns.
     own_columns: tuple[str, ...]
     has_grids: bool
 
@@ -97,7 +99,7 @@ class Vision:
 
         # Gemma's audio lies between a "beginning of audio" token and an end token.
         has_audio = _first(_at(config, "boa_token_id"), _at(tokenizer, "boa_token")) is not None
-        # A processor gives this for a token that its tokenizer lacks.
+        # A processor reports the unknown token's id for a token that its tokenizer lacks.
         unknown = _at(tokenizer, "unk_token_id")
         patch_id = known(_at(tokenizer, "image_patch_token") or _PATCH_TOKENS.get(family))
         ids, listed = {}, set[Any]()
@@ -106,7 +108,7 @@ class Vision:
                 _at(config, f"{kind}_token_id"),
                 patch_id if kind == "image" else None,
                 _at(tokenizer, f"{kind}_token_id"),
-                # Gemma 3's processor has this name for the token before an image, so it is late.
+                # Tried late, since in Gemma 3's processor this is the token before an image.
                 _at(processor, f"{kind}_token_id"),
                 *map(known, _SPELLINGS.get(kind, ())),
             ]
@@ -124,7 +126,7 @@ class Vision:
         return cls(processor, config, family, ids, unlabelled, own_columns, has_grids)
 
     def merge_size(self) -> int | None:
-        """How many patches to a side make one token."""
+        """The side, in patches, of the square that is merged into one token; `None` if unknown."""
         sizes = (
             _at(self.config, "vision_config.spatial_merge_size"),
             _at(self.processor, "image_processor.merge_size"),
@@ -133,7 +135,7 @@ class Vision:
         return merge
 
     def pooling_size(self) -> int | None:
-        """The same for Gemma 4, which pools its patches."""
+        """Gemma 4's equivalent of `merge_size`; `None` for other families."""
         sizes = (
             _at(self.config, "vision_config.pooling_kernel_size"),
             _at(self.processor, "image_processor.pooling_kernel_size"),
@@ -163,7 +165,7 @@ class Vision:
         return each
 
     def add_positions(self, placed: _native.Placed) -> None:
-        """Qwen's, for a packed batch. For a padded one the model makes them itself."""
+        """Adds Qwen's M-RoPE position ids to a packed batch. With padding, the model makes them."""
         columns, kind = placed.columns, _at(self.config, "model_type")
         if not self.has_grids and not any(grid in columns for grid in GRIDS.values()):
             return

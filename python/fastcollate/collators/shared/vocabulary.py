@@ -21,25 +21,25 @@ _BREAKS = ("Ċ", "č", "ĉ", "\n", "\r", "\t", "<0x0A>", "<0x0D>", "<0x09>")
 
 class Vocabulary(NamedTuple):
     flags: NDArray[np.uint8]
-    # What random replacement draws from.
+    # The ids that random replacement draws from.
     ordinary: NDArray[np.uint32]
 
 
 def id_of(tokenizer: TextTokenizer, token: str) -> int | None:
-    """`None` if the tokenizer lacks it. It answers with its unknown token then."""
+    """The token's id, or `None` where the tokenizer lacks it and would give its unknown id."""
     index: int | None = tokenizer.convert_tokens_to_ids(token)
     return index if index is not None and tokenizer.convert_ids_to_tokens(index) == token else None
 
 
 def signature(tokenizer: Tokenizer) -> object:
-    """Changes whenever the vocabulary or its special tokens do.
+    """A cache key that changes whenever the vocabulary or its special tokens do.
 
-    `len(tokenizer)` would be the obvious part, but takes milliseconds in tokenizers 0.22.
+    It avoids `len(tokenizer)`, which takes milliseconds in tokenizers 0.22.
     """
     added = getattr(tokenizer, "added_tokens_decoder", None)
     size = getattr(tokenizer, "vocab_size", None)
     return (
-        # Holding the tokenizer keeps its identity from passing to another.
+        # The tokenizer itself, since its `id()` could be reused by another once it is freed.
         tokenizer,
         size if added is not None and size is not None else _size(tokenizer),
         special_tokens_of(tokenizer),
