@@ -43,6 +43,6 @@ def write_atomically(
 
 
 def remove_abandoned(path: Path) -> None:
-    """Removes what killed writers of `path` left. The caller must know that none is running."""
+    """Removes the partial files of killed writers. No writer of `path` may still be running."""
     for abandoned in path.parent.glob(f"{path.stem}.*.partial"):
         abandoned.unlink(missing_ok=True)

@@ -20,7 +20,7 @@ _USUAL_PADS = {name: PAD_VALUES[name] for name in names("Labels", "PerToken")}
 
 
 class RankColumn(NamedTuple):
-    """One rank's part of a column, as it travels."""
+    """One rank's part of a column, in the form that is sent to the other ranks."""
 
     # "pt", "np" or "list".
     container: str
@@ -57,7 +57,7 @@ def gather(
     >>> whole["tokens"].tolist(), whole["text"]
     ([[9, 0], [7, 8]], ['a', 'b'])
     """
-    # A rank that raised by itself would leave the others waiting, so its error travels too.
+    # A rank that raised alone would leave the others waiting, so its error is sent to them instead.
     part: dict[str, RankColumn] | str
     cause = None
     try:
@@ -122,7 +122,7 @@ def _exchange(
 ) -> list[tuple[str, dict[str, RankColumn]]]:
     parts: list[Any] = [part]
     if distributed := distributed_if_initialized():
-        # Pickled here, so that an object that can't be is an error on every rank.
+        # Pickled here, so that an unpicklable object raises on every rank.
         try:
             payload = pickle.dumps(part)
         except Exception as error:
@@ -179,7 +179,8 @@ def _join(name: str, column: RankColumn, pad_values: PadValues) -> Column:
 def _order(by: str, whole: Columns) -> Array:
     if by not in whole:
         raise ValueError(f"by={by!r} names no column; the outputs have {list(whole)}")
-    # As objects, or NumPy would make one float of two large integers, and one text of 1 and "1".
+    # A list is kept as objects. NumPy could round two large integers to the same float, or turn 1
+    # and "1" into the same string.
     keys = np.asarray(whole[by], object if isinstance(whole[by], list) else None)
     if keys.size != len(keys):
         raise RowError(f"sorting needs one value for each row, not {keys.shape[1:]}", None, by)

@@ -25,7 +25,7 @@ from fastcollate.data.sources.joined import JoinedSource
 from fastcollate.data.sources.kinds import Data, is_stream, source_of
 from fastcollate.data.sources.source import Numbers, TokenColumn
 
-# As many as one plan of packs holds.
+# The most rows in an epoch, which is the most that the packing planner can take.
 _MOST_ROWS = 2**32 - 1
 
 
@@ -42,7 +42,7 @@ def mix(
     goes on with its other rows in the next.
 
     Args:
-        parts: Datasets with numbered rows, of any kinds that a `Loader` takes.
+        parts: Map-style datasets, of any kinds that a `Loader` takes.
         weights: Each part's share. They need not add up to 1.
         by: Whether the shares are of rows or of tokens.
         size: An epoch's rows or tokens, as `by` says. By default it ends when a part runs out.
@@ -111,7 +111,7 @@ class Draw(NamedTuple):
     """An epoch's rows, with the parts evenly spread."""
 
     rows: Numbers
-    # The places at which some part begins its rows again. No row may be moved across one.
+    # The places at which some part starts another pass over its rows. No row may move across one.
     restarts: Numbers
 
 
@@ -167,7 +167,7 @@ class Mixture:
         return self._source.take(starts[parts] + rows)
 
     def _first_rows(self, count: int) -> list[Row]:
-        """About so many rows that stand for the mixture, from all its parts in turn."""
+        """About `count` rows that represent the mixture, taken from its parts in turn."""
         sizes = {at: len(part) for at, part in enumerate(self._source.parts) if self._weights[at]}
         rows = range(-(-count // len(sizes)))
         return self.__getitems__([(at, row) for row in rows for at in sizes if row < sizes[at]])
@@ -185,7 +185,7 @@ class Mixture:
 
     @cached_property
     def _lengths(self) -> list[Numbers] | None:
-        """Each part's, if the shares are of tokens."""
+        """The row lengths of each part if the shares are of tokens; otherwise `None`."""
         if self._by == "rows" or len(self._source) == 0:
             return None
         (lengths,) = self._source.lengths([TokenColumn((self._ids,))])
@@ -225,7 +225,7 @@ class Mixture:
         return [int(quota) for quota in quotas]
 
     def _draw(self, epoch: int, seed: int | None) -> Draw:
-        """Without a seed, each part's rows come in their own order."""
+        """Chooses an epoch's rows. Without a seed, each part's rows keep their stored order."""
         rows, times, restarts, count = [], [], [], 0
         for part in np.flatnonzero(self._quotas).tolist():
             for nth, (own, when) in enumerate(self._stretches(part, epoch, seed)):
@@ -241,7 +241,7 @@ class Mixture:
     def _stretches(
         self, part: int, epoch: int, seed: int | None
     ) -> Iterator[tuple[Numbers, NDArray[np.float64]]]:
-        """For each of the epoch's passes over a part: its rows, and how far into the epoch."""
+        """Yields each pass over a part: its rows, and how far into the epoch each is (0 to 1)."""
         quota, total, count = self._quotas[part], self._totals[part], len(self._source.parts[part])
         start = epoch * quota
         for number in range(start // total, -(-(start + quota) // total)):

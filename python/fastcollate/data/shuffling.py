@@ -7,12 +7,12 @@ from numpy.typing import NDArray
 
 
 def permutation(size: int, seed: int, epoch: int, *purpose: int) -> NDArray[np.int64]:
-    """Sorts the numbers below `size` by random keys.
+    """A random permutation of `range(size)`, made by sorting random keys.
 
     NumPy promises that a bit generator's raw stream never changes, but not `Generator.permutation`.
     Each key ends in its own number, so there are no ties for a sorting algorithm to settle.
     """
-    # In words of a fixed size, or a large seed could spell a small seed and an epoch.
+    # Fixed-size words, since otherwise a large seed could equal a small seed followed by an epoch.
     words = [*divmod(seed, 2**32), *divmod(epoch, 2**32), *purpose]
     keys = np.random.PCG64(np.random.SeedSequence(words)).random_raw(size)
     number_bits = np.uint64((1 << size.bit_length()) - 1)

@@ -32,7 +32,7 @@ def cached(directory: str | os.PathLike[str], build: Callable[[], Any], key: obj
 
     Raises:
         RowError: A field can't be stored.
-        ValueError: A part of `key` can't be followed.
+        ValueError: A part of `key` has a type whose content can't be hashed.
 
     Example:
         >>> import tempfile
@@ -59,7 +59,8 @@ def cached(directory: str | os.PathLike[str], build: Callable[[], Any], key: obj
     # Without the lock first, so that readers don't queue and the directory may be read-only.
     if cache_format.is_whole(path):
         return results.load(path)
-    # A file without `exact_key` may be named by its enums' values. One with it is another key's.
+    # An older file, which has no `exact_key` in its header, was named with each enum replaced by
+    # its value. If the file of that name has `exact_key`, it belongs to a different key.
     former = path.with_stem(name_of(key, enums_by_value=True))
     if cache_format.is_whole(former) and "exact_key" not in cache_format.read(former)[0]:
         return results.load(former)

@@ -38,7 +38,7 @@ def write(
 ) -> None:
     """Stores tables or record batches under `path`, all or nothing. The caller holds the lock.
 
-    `rows` is their number in all, if it is known.
+    `rows` is the total number of rows, if it is known.
     """
     remove_abandoned(path)
     header = {"version": VERSION, "exact_key": True, **header}

@@ -83,7 +83,7 @@ class CachedRows(Sequence[Row]):
 
     @cached_property
     def is_native(self) -> bool:
-        """Whether our collators make the same batch of the table's rows as of these."""
+        """Whether our collators get the same batch from the table in place as from decoded rows."""
         return self._form[0] == "record" and all(map(decoding.is_native, self._form[1].values()))
 
     def _as_source(self, _fields: object) -> Source:
@@ -100,7 +100,7 @@ class CachedRows(Sequence[Row]):
 
 
 class _DecodedSource(TableSource):
-    """For rows whose arrays or dicts Arrow's own reading would change. It still has the offsets."""
+    """Decodes rows whose arrays or dicts Arrow would alter. Lengths still come from the offsets."""
 
     def __init__(self, rows: CachedRows) -> None:
         super().__init__(ArrowSource(rows.table))
@@ -111,7 +111,7 @@ class _DecodedSource(TableSource):
 
 
 class _NativeSource(ArrowSource):
-    """A collator that is not ours gets the cache's own rows, with their attributes and tuples."""
+    """Lets our collators read in place. Others get decoded rows, with attributes and tuples."""
 
     def __init__(self, rows: CachedRows) -> None:
         super().__init__(rows.table)

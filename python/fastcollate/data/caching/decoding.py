@@ -11,7 +11,7 @@ from fastcollate.data.caching.encoding import Form
 
 
 def is_native(form: Form) -> bool:
-    """Whether Arrow's own reading of the values is as good to a collator as `decode`."""
+    """Whether a collator can read values of this form straight from Arrow, without `decode`."""
     return bool(form == "plain" or (form[0] in ("list", "tuple") and is_native(form[1])))
 
 

@@ -27,7 +27,7 @@ from fastcollate.base.protocols import Cell
 from fastcollate.collators.inputs.row_fields import DEEPEST, is_series
 
 Form = Any
-# Names the row and the field that a position among the values at hand belongs to.
+# Maps an index into the values being encoded to its row and field, for error messages.
 Locate = Callable[[int], tuple[int, str]]
 
 _NUMBERS = (int, float, np.integer, np.float16, np.float32, np.bool_)
@@ -90,7 +90,7 @@ def examples(form: Form, kind: pa.DataType) -> list[Cell]:
         ]
     if form[0] == "dict":
         key = examples(form[1], kind.value_type["key"].type)[0]
-        # The empty one keeps them from being records.
+        # The empty dict keeps these from being encoded as records.
         return [{}, *({key: item} for item in examples(form[2], kind.value_type["value"].type))]
     items = examples(form[1], kind.value_type)
     return [tuple(items) if form[0] == "tuple" else items]

@@ -32,8 +32,9 @@ _NOT_OPTIONS = ("self", "vocab", "merges", "name_or_path")
 def fingerprint(tokenizer: PreTrainedTokenizerBase | Tokenizer) -> str:
     """A string that changes when the tokenizer's content does, and only then.
 
-    It follows the vocabulary, merges, normalizer, added and special tokens, sides, maximum length
-    and chat template. It ignores the tokenizer's name and path, and what the last call left behind.
+    It covers the vocabulary, merges, normalizer, added and special tokens, padding and truncation
+    sides, maximum length and chat template. It ignores the tokenizer's name and path, and the
+    padding and truncation settings left over from the last call.
 
     Args:
         tokenizer: One of transformers' tokenizers, or a `tokenizers.Tokenizer`.
@@ -66,7 +67,7 @@ def is_tokenizer(value: object) -> bool:
 
 def _bare_content(backend: Tokenizer) -> dict[str, Any]:
     content = _pipeline(backend)
-    # `to_str` leaves it out. So do we where it is off, which keeps the names of stored caches.
+    # `to_str` omits this flag. It is added only when set, so that stored caches keep their names.
     if getattr(backend, "encode_special_tokens", False):
         content["encode_special_tokens"] = True
     return content
@@ -100,7 +101,10 @@ def _pipeline(backend: Tokenizer) -> dict[str, Any]:
 
 
 def _python_content(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
-    """Each class keeps its merges or its model in its own way, but all can write them out."""
+    """The content of a slow tokenizer, which has no Rust backend.
+
+    Each class holds its merges or its model differently, but all can save them to files.
+    """
     with tempfile.TemporaryDirectory() as directory:
         tokenizer.save_vocabulary(directory)
         files = {
@@ -122,7 +126,7 @@ def _python_content(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
 
 
 def _python_options(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
-    """With no pipeline to show their effect, those of base classes count too."""
+    """A slow tokenizer's options, inherited ones included, since no pipeline shows their effect."""
     options: dict[str, Any] = {}
     kind: Any
     for kind in type(tokenizer).__mro__:

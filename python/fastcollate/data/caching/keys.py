@@ -19,7 +19,7 @@ _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 
 
 def name_of(key: object, *, enums_by_value: bool = False) -> str:
-    """Hexadecimal digits only, so that no text in the key can act as part of a path.
+    """Hashes `key` to hexadecimal digits, so that no text in it can act as part of a path.
 
     Files without `exact_key` were named with `enums_by_value`, under which `Color.RED` is `1`.
     """
@@ -27,7 +27,7 @@ def name_of(key: object, *, enums_by_value: bool = False) -> str:
 
 
 def _spell(value: object, place: str, depth: int, enums_by_value: bool) -> str:
-    """Text that two values share only if they mean the same. Stored caches depend on it."""
+    """Serializes `value`, so that only equivalent values match. Stored caches rely on this text."""
 
     def spell(part: object, suffix: str = "") -> str:
         return _spell(part, place + suffix, depth + 1, enums_by_value)

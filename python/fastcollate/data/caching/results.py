@@ -61,7 +61,10 @@ def store(path: Path, result: Any) -> None:
 
 
 def _joined(table: pa.Table) -> Iterator[pa.Table]:
-    """A shuffled dataset has a chunk for each row. Joining them copies, so it is done in parts."""
+    """Yields the table in parts of one chunk each, since a shuffled dataset has a chunk per row.
+
+    Combining chunks copies them, so the parts are limited in size.
+    """
     if len(table) <= 1:
         yield table
     elif table.nbytes <= BYTES_AT_ONCE:

@@ -18,16 +18,17 @@ from fastcollate.data.caching import decoding, encoding
 from fastcollate.data.sources.stream_windows import in_windows
 
 BYTES_AT_ONCE = 16 << 20
-# About what a number takes as a Python object. Those of arrays may become such objects too.
+# The rough size of a number as a Python object. An array's elements may become such objects too.
 _VALUE_BYTES = 32
 
 
 def tabulate(
     result: Iterable[Row], scratch: IO[bytes]
 ) -> tuple[encoding.Form, pa.Schema, Iterator[pa.Table], int]:
-    """Tables with a column for each field, or the one column `row` for bare rows; and the count.
+    """Converts rows to Arrow. Returns their form, the schema, the tables and the number of rows.
 
-    Only the last row settles a column's type, so until then the windows wait in the file `scratch`.
+    The tables have a column for each field, or the one column `row` for bare rows. A column's type
+    is not final until the last row, so until then the windows wait in the file `scratch`.
     """
     encoder, windows, first = _WindowEncoder(scratch), [], 0
     given = _rows_of(result)
@@ -61,7 +62,8 @@ class _WindowEncoder:
         self.encoding: tuple[encoding.Form, pa.DataType] = "plain", pa.null()
 
     def write(self, rows: list[Row], first: int) -> _Written:
-        # These stand for all other windows, so that a type only widens and a clash is refused.
+        # Example values stand in for the other windows, so that types only widen and a clash
+        # raises.
         others = encoding.examples(*self.encoding)
         array, form = encoding.encode(
             others + rows, lambda at: (first + max(at - len(others), 0), "")
@@ -114,7 +116,7 @@ def _fields(row: Row) -> Row:
 
 
 def _checked(rows: Iterable[Row], progress: Progress) -> Iterator[Row]:
-    """The rows, if all have the fields of the first."""
+    """Yields the rows, and raises at any row whose fields differ from the first row's."""
     for number, row in enumerate(rows):
         if number == 0:
             kind, names = type(row), set(row) if isinstance(row, dict) else None
@@ -135,7 +137,7 @@ def _checked(rows: Iterable[Row], progress: Progress) -> Iterator[Row]:
 
 
 def _bytes_in(value: Cell, depth: int = 0) -> int:
-    """About the memory that encoding it takes."""
+    """Estimates the memory that encoding `value` takes."""
     if isinstance(value, str | bytes):
         return _VALUE_BYTES + len(value)
     if isinstance(value, list | tuple):

@@ -3,7 +3,7 @@
     numbered rows   planner (grouping, sharding)  → row_sampler    ┐
     a stream        stream_plan → stream_sharding → stream_sampler ┴ delivery → device
 
-`loader` chooses between the two. `sizes` says how much room the collator gives each row, and
-`budget_check` checks the batch that it made. `position` keeps the place in an epoch, `saved_state`
+`loader` chooses between the two. `sizes` measures the tokens that each row takes once collated, and
+`budget_check` checks the finished batch. `position` tracks progress through an epoch, `saved_state`
 stores it, and `old_plans` finishes epochs that were saved under an older way of planning.
 """

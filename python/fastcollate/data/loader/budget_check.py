@@ -67,13 +67,14 @@ def _sequences(
 
 
 def _is_padded_apart(labels: Column, batch: Mapping[str, Column], spec: CollatorSpec) -> bool:
-    """Labels may also be a score for each of many classes, and those are no tokens."""
+    """Whether `labels` are token sequences with their own width, and not a score for each class."""
     shape = getattr(batch.get(spec.ids), "shape", ())
     if tuple(shape) == tuple(labels.shape) or "int" not in str(labels.dtype):
         return False
     values = _on_host(labels)
     if spec.layout is None:
-        # An unknown collator's labels may be targets that all had one length, and got no padding.
+        # An unknown collator's targets may all be of one length, with no -100. So any value other
+        # than 0 or 1 is taken for a token.
         return bool(((values != 0) & (values != 1)).any())
     return bool((values == -100).any())
 

@@ -24,9 +24,10 @@ class Delivery:
         self.spec, self.settings = sampler.spec, sampler.settings
 
     def batches(self, collate: CollateFn, mover: Mover | None) -> Iterator[Any]:
-        """One pass. `collate` is the collator, or a call of it for another framework."""
+        """Yields one pass's batches. `collate` is the collator, perhaps bound to a framework."""
         sampler, kind = self.sampler, type(self.collator)
-        # Our collators take the epoch from the `BatchSeed`, and may be in use elsewhere too.
+        # Our collators take the epoch from the `BatchSeed` and may be in use elsewhere, so their
+        # state is left alone unless they override these methods.
         has_own_hooks = any(
             getattr(kind, hook, None) is not getattr(RandomCollator, hook)
             for hook in ("set_epoch", "state_dict")
@@ -52,7 +53,7 @@ class Delivery:
         return batch
 
     def steps(self) -> int | None:
-        """The steps of every pass, or `None` if the next or a later one may have another number."""
+        """The number of steps in a pass, or `None` if it may differ from one pass to the next."""
         if self.sampler.position.start or isinstance(self.sampler, StreamSampler):
             return None
         return len(self.sampler) if self.sampler.is_regular else None
@@ -76,7 +77,7 @@ class Delivery:
     def _moved(
         self, made: Iterator[tuple[Step, Any]], mover: Mover, position: Position
     ) -> Iterator[tuple[Step, Any]]:
-        """Where copies overlap, starts the next batch's before it hands one over."""
+        """Yields the batches on the device. On CUDA, it first starts copying the next batch."""
         started = ((step, mover.start(batch)) for step, batch in made)
         current = next(started, None)
         while current is not None:
@@ -85,7 +86,7 @@ class Delivery:
                 position.collator = self.sampler.collator_state()
                 try:
                     following = next(started, None)
-                except Exception as error:  # It belongs to the next step.
+                except Exception as error:  # Raised at the next step, where it belongs.
                     failure = error
             yield current[0], mover.finish(*current[1])
             if failure is not None:

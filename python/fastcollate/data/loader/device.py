@@ -51,7 +51,8 @@ class Mover:
             stream = torch.cuda.current_stream(self.device)
             stream.wait_event(copied)
             for leaf in _leaves(batch):
-                # Or the allocator could give the memory to the next copy while a step reads it.
+                # Otherwise the allocator could reuse the memory for the next copy while a step
+                # reads it.
                 if getattr(leaf, "is_cuda", False):
                     leaf.record_stream(stream)
         return batch

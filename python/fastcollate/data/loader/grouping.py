@@ -48,7 +48,7 @@ class RowGroups:
         return RowGroups(np.concatenate([rows, dropped]) if len(dropped) else rows, offsets)
 
     def reduced(self, how: np.ufunc, values: Array) -> Array:
-        """One value for each group, from one for each row."""
+        """Reduces `values`, which has one entry for each row, to one entry for each group."""
         reduced: Array = how.reduceat(values[self.rows[: self.offsets[-1]]], self.offsets[:-1])
         return reduced
 
@@ -56,10 +56,11 @@ class RowGroups:
 def group(
     count: int, sizes: Numbers | None, settings: Settings, epoch: int, window: int = 0
 ) -> RowGroups:
-    """`sizes` has each row's length for `pack`, and its padded width for `max_tokens`.
+    """Groups `count` rows into an epoch's batches.
 
-    The number of batches depends on the sizes alone, so it is the same in every epoch. Each
-    `window` of a stream has an order of its own.
+    `sizes` has each row's length for `pack`, and its padded width for `max_tokens`. The number of
+    batches depends on the sizes alone, so it is the same in every epoch. Each `window` of a stream
+    is shuffled differently.
     """
     if sizes is None or count == 0:
         rows = _order(count, settings, epoch, 2 * window + _ROWS)
@@ -68,7 +69,7 @@ def group(
 
 
 def units(sizes: Numbers, settings: Settings, epoch: int, window: int) -> RowGroups:
-    """Batches within `max_tokens`, or single packs."""
+    """Groups rows into *units*: batches within `max_tokens`, or single packs."""
     rows = _order(len(sizes), settings, epoch, 2 * window + _ROWS)
     if settings.max_tokens is not None:
         found = _fill_batches(rows, sizes, settings.max_tokens, settings.batch_size or len(sizes))
@@ -101,11 +102,15 @@ def _cuts(count: int, size: int, drop_last: bool) -> Numbers:
 def width_classes(
     widths: Numbers, budget: int, most_rows: int
 ) -> tuple[NDArray[np.uint16], Numbers, Numbers]:
-    """Each row's class of similar width, widest first; each class's rows, and rows in a batch."""
+    """Sorts rows into classes of similar width, numbered from the widest.
+
+    Returns each row's class, the number of rows in each class, and how many of each fit in a batch.
+    """
     counts = np.bincount(widths)
     present = np.flatnonzero(counts)[::-1]
     fitting = np.minimum(budget // np.maximum(present, 1), most_rows)
-    # A class is of one rough width or, where batches are small, of one exact count of rows too.
+    # Rows in a class have about the same width. Where batches are small, exactly the same number of
+    # them must also fit in a batch.
     marks = np.stack([_rough(present), np.minimum(fitting, 2**_BITS)])
     is_first = np.concatenate([[True], np.diff(marks).any(axis=0)])
     firsts = np.flatnonzero(is_first)

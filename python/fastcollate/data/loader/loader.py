@@ -31,8 +31,8 @@ _PICKLE_VERSION = 1
 class Loader:
     """Batches of a dataset, by count, by a budget of tokens or in packs, for one rank of many.
 
-    It needs neither worker processes nor torch. Each complete pass is an epoch. All ranks take
-    the same number of steps, and together they see every row once.
+    The loader needs neither worker processes nor torch. Each complete pass is an epoch. All ranks
+    take the same number of steps, and together they see every row once.
 
     Args:
         data: A `datasets.Dataset`, an Arrow table, `TokenRows`, a result of `mix` or `cached`, or a
@@ -42,11 +42,11 @@ class Loader:
         max_tokens: Groups rows of similar length, so that rows × padded width stays within it for
             every sequence of a row: its ids, groups, choices and labels.
         pack: Groups rows into packs of this capacity, for a collator that joins them.
-        shuffle: Gives each epoch another order and, but for packs, other batches.
-        seed: With the epoch, decides the order and the masks. All ranks must have the same.
+        shuffle: Gives each epoch a new order and, except with `pack`, regroups the rows.
+        seed: With the epoch, decides the order and the masks. It must be equal on all ranks.
         rank: This process's number. Defaults to torch.distributed's, or 0.
         world_size: The number of ranks. Defaults to torch.distributed's, or 1.
-        drop_last: Drops the rows that don't fill a step on every rank, where otherwise some
+        drop_last: Drops the rows that don't fill a step on every rank. Without it, some
             batches are smaller.
         device: A torch device for the batches. On CUDA the next is copied during the current step.
         window: How many rows of a stream are shuffled, sorted or packed together. Defaults to
@@ -54,7 +54,7 @@ class Loader:
         sharded: For a stream on several ranks: whether each rank's `data` has only its own rows.
         balance: Lets batches whose attention costs about the same share a step, so that no rank
             waits for another. It needs `max_tokens` or `pack`.
-        repack: Gives rows other neighbours in each epoch, in as many packs. It needs `shuffle`.
+        repack: Regroups the rows into the same number of packs each epoch. It needs `shuffle`.
 
     Example:
         >>> rows = [{"input_ids": [7] * length} for length in (2, 8, 3, 7, 2, 4)]
@@ -118,7 +118,7 @@ class Loader:
 
     @cached_property
     def batch_sampler(self) -> BatchSampler:
-        """The same batches as lists of row numbers, for torch's `DataLoader(batch_sampler=...)`.
+        """The same batches as lists of indices, for torch's `DataLoader(batch_sampler=...)`.
 
         It shares the loader's position, and has `set_epoch`, `state_dict` and `load_state_dict`.
 
@@ -130,7 +130,7 @@ class Loader:
         return BatchSampler(self)
 
     def set_epoch(self, epoch: int) -> None:
-        """Makes the next pass that epoch's. An epoch that was resumed stays resumed.
+        """Sets the epoch of the next pass. Naming the epoch being resumed keeps its position.
 
         >>> loader = Loader(range(6), list, batch_size=3, shuffle=True)
         >>> first = list(loader)
@@ -199,7 +199,7 @@ class Loader:
 
 
 class BatchSampler:
-    """A loader's batches as lists of row numbers. Its methods are the loader's own."""
+    """A loader's batches as lists of indices. Its methods act on the loader's position."""
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader

@@ -37,7 +37,7 @@ NO_OLD_PLAN = OldPlan()
 
 
 class EpochSizes:
-    """Chooses the row sizes that an epoch of numbered rows is planned with."""
+    """Chooses the row sizes that an epoch of a map-style dataset is planned with."""
 
     def __init__(self, sizes: Sizes | None, settings: Settings, is_mixture: bool) -> None:
         # Whether each older plan may differ from the current one.
@@ -73,9 +73,10 @@ class EpochSizes:
     def find_plan(
         self, saved: OldPlan, step: int, is_saved: Callable[[OldPlan], bool]
     ) -> tuple[OldPlan, bool] | None:
-        """The plan of a state, and whether all of it is undercounted; `None` if no plan matches.
+        """Finds the plan that a state was saved under; `None` if no plan matches.
 
-        `saved` is what the state itself records, and `is_saved` compares a plan with its checksum.
+        Also returns whether the whole plan is undercounted. `saved` is the plan that the state
+        itself records, and `is_saved` compares a plan with the state's checksum.
         """
         if self.has_undercounted_plan and is_saved(undercounted_through(step)):
             return saved, True
@@ -88,7 +89,7 @@ class EpochSizes:
 
 
 def undercounted_through(step: int) -> OldPlan:
-    """The undercounted plan for every step up to `step`, and for the ranks that take that one."""
+    """An `OldPlan` in which every step up to and including `step` is undercounted."""
     return OldPlan(undercounted_steps=step + 1)
 
 
@@ -131,7 +132,7 @@ def warn_of_plan_by_ids(extent: str, max_tokens: int | None) -> None:
 
 
 def _is_within_budget(units: RowGroups, sizes: Numbers, settings: Settings) -> bool:
-    """For batches under `max_tokens`, or single packs."""
+    """Whether every unit fits: each batch within `max_tokens`, or each pack within `pack`."""
     if settings.pack is not None:
         return bool((units.reduced(np.add, sizes) <= settings.pack).all())
     tokens = units.reduced(np.maximum, sizes) * np.diff(units.offsets)
@@ -139,11 +140,11 @@ def _is_within_budget(units: RowGroups, sizes: Numbers, settings: Settings) -> b
 
 
 def _is_always_within_budget(planned: Numbers, sizes: Numbers, settings: Settings) -> bool:
-    """Whether batches that are planned by the sizes `planned` hold `sizes` in every epoch."""
+    """Whether a plan by the sizes `planned` fits the true `sizes` in every epoch."""
     if settings.repack:
         return _is_any_plan_within_budget(planned, sizes, settings)
     if settings.shuffle:
-        # A shuffle may put a row in the place of any other of its class or, in a pack, its length.
+        # A shuffle may swap a row with any other of its width class or, in packs, of its length.
         classes: Array
         if settings.max_tokens is None:
             classes = np.unique(planned, return_inverse=True)[1]
@@ -158,7 +159,7 @@ def _is_always_within_budget(planned: Numbers, sizes: Numbers, settings: Setting
 
 
 def _is_any_plan_within_budget(planned: Numbers, sizes: Numbers, settings: Settings) -> bool:
-    """Whether a plan by `planned` holds `sizes`, whichever rows it is for and puts together."""
+    """Whether a plan by `planned` fits the true `sizes`, whichever rows it puts together."""
     if settings.pack is not None:
         most_rows = settings.pack // int(planned.min())
         return bool(np.sort(sizes)[-most_rows:].sum() <= settings.pack)

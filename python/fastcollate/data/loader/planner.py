@@ -1,4 +1,4 @@
-"""Plans the batches of all ranks for an epoch, or for what other ranks have left of one."""
+"""Plans the batches of all ranks for an epoch, or for its rest after the world size changed."""
 
 from __future__ import annotations
 
@@ -27,7 +27,8 @@ class Planner:
         self, settings: Settings, epoch: int, earlier: Sequence[StepsAtWorldSize], old: OldPlan
     ) -> RowGroups:
         """The batches after `earlier`: step after step, and within a step by rank."""
-        # Rows are planned by their places in a mixture's epoch. Elsewhere these are their numbers.
+        # A mixture's rows are planned by their place in the epoch's draw. For other data, a row's
+        # place is its index.
         rows, restarts, places = None, _NONE, None
         if self._mixture is not None:
             rows, restarts = self._mixture._draw(epoch, settings.seed if settings.shuffle else None)
@@ -112,7 +113,7 @@ def even_out(batches: RowGroups, world_size: int, drop_last: bool) -> RowGroups:
         )
     sizes = np.diff(batches.offsets)
     largest = np.argsort(sizes, kind="stable")[-missing:].tolist()
-    # The batch with the largest parts gets one more, and of equals the latest.
+    # Each round, the batch with the largest parts is split once more. Ties go to the last batch.
     heap = [(-float(sizes[number]), -number, 1) for number in largest]
     heapq.heapify(heap)
     for _ in range(missing):

@@ -27,7 +27,7 @@ class Step(NamedTuple):
 
 @dataclass(eq=False)
 class Position:
-    """Each pass has its own position. The loader's is that of the pass that last gave a batch."""
+    """The progress of one pass. A loader reports that of the pass that last yielded a batch."""
 
     epoch: int
     # The step at which the pass begins, which is 0 unless the run was resumed.
@@ -36,7 +36,8 @@ class Position:
     step: int = 0
     # The stream's state that this epoch was resumed from.
     loaded: Mapping[str, Any] | None = None
-    # The steps of this epoch that other ranks took. `start` and `step` count them too.
+    # The steps of this epoch that were taken before the plan changed, as with another world size.
+    # `start` and `step` count them too.
     earlier: tuple[StepsAtWorldSize, ...] = ()
     old_plan: OldPlan = NO_OLD_PLAN
     # Whether the pass may still be asked for batches.

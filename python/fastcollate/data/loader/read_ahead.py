@@ -1,4 +1,4 @@
-"""One read of a stream, shared by the passes that can't or need not read it again."""
+"""Buffers a stream's steps, so that several passes can share one read of it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from itertools import count
 from fastcollate.data.loader.position import Position, Step
 from fastcollate.data.loader.stream_sharding import LeftOver
 
-# How far a pass may get ahead of another. In steps, so that all ranks decide the same.
+# How far a pass may get ahead of another. It is counted in steps, so that all ranks agree.
 KEPT_STEPS = 8
 
 
@@ -42,7 +42,10 @@ class ReadAhead:
             yield self._kept[number - self._first]
 
     def forget(self, step: int, start: int) -> None:
-        """Drops steps before `step`, unless an open pass or one from `start` is close behind."""
+        """Drops the buffered steps before `step`.
+
+        It keeps those that an open pass, or a new one from `start`, needs within `KEPT_STEPS`.
+        """
         wanted = (start, *(position.step for position in self._passes if position.is_open))
         first = min((number for number in wanted if number >= step - KEPT_STEPS), default=step)
         while self._first < first:

@@ -1,4 +1,4 @@
-"""One rank's batches as row numbers, and how far through them it is."""
+"""One rank's batches as lists of indices, and its position among them."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from fastcollate.data.sources.source import Identity, Numbers
 
 
 class RowSampler(Sampler):
-    """The sampler for data with numbered rows. Iterating over it gives lists of row numbers."""
+    """The sampler for a map-style dataset. Iterating over it gives lists of indices."""
 
     def __init__(self, data: Data, collator: CollateFn, sizer: Sizer, rank: int) -> None:
         super().__init__(data, collator, sizer, rank)
@@ -40,7 +40,7 @@ class RowSampler(Sampler):
         self.sizes = EpochSizes(sizes, self.settings, is_mixture=self._mixture is not None)
         self._planner = Planner(self._count, self.sizes, self._mixture)
         self._planned: tuple[Hashable, RowGroups] | None = None
-        # Whether every whole epoch has as many steps.
+        # Whether every whole epoch has the same number of steps.
         self.is_regular = self._mixture is None or (sizes is None and self._mixture._by == "rows")
         self._steps: dict[Hashable, int] = {}
         self.steps_of(Position(0))
@@ -60,7 +60,7 @@ class RowSampler(Sampler):
     def set_epoch(self, epoch: int) -> None:
         """As `Loader.set_epoch`."""
         epoch, position = bounded("epoch", epoch, 0, bits=62), self.position
-        # A resumed loop announces the epoch that it is in the middle of.
+        # A resumed loop calls `set_epoch` with the loaded epoch, which must keep the position.
         if epoch == position.epoch and position.start and not self._is_spent():
             self.reset(self._next_position())
             return
@@ -103,8 +103,8 @@ class RowSampler(Sampler):
     def resume(self, position: Position, last: StepsAtWorldSize, is_undercounted: bool) -> None:
         """Makes the next pass begin at `position.step`, for a caller that has checked the data.
 
-        `last` describes the ranks that saved the position. `is_undercounted` says whether they
-        followed the undercounted plan of `old_plans`.
+        `last` has the world size that the position was saved with. `is_undercounted` says whether
+        that run followed the undercounted plan of `old_plans`.
         """
         position = position.resumed_at(position.step)
         self._take_over_epoch(position, last, is_undercounted)
@@ -113,7 +113,7 @@ class RowSampler(Sampler):
     def _take_over_epoch(
         self, position: Position, last: StepsAtWorldSize, is_undercounted: bool
     ) -> None:
-        """Plans the rest of the epoch again, if other ranks or an undercounted plan began it."""
+        """Replans the epoch's rest if it began with another world size or an undercounted plan."""
         if is_undercounted and self.sizes.has_undercounted_plan:
             plans = undercounted_through(position.step), position.old_plan
             if len({self._checksum(position, last, old) for old in plans}) > 1:
@@ -127,7 +127,7 @@ class RowSampler(Sampler):
             raise ValueError(f"in the rest of epoch {position.epoch}, {error}") from None
 
     def _checksum(self, position: Position, ranks: StepsAtWorldSize, old: OldPlan) -> int | None:
-        """The checksum of a plan; `None` if the rows could not have made the position's steps."""
+        """A plan's checksum; `None` if the data can't give the steps that `position` records."""
         try:
             return self.plan(dataclasses.replace(position, old_plan=old), ranks).checksum
         except (IndexError, ValueError):
@@ -144,7 +144,7 @@ class RowSampler(Sampler):
         return self._planned[1]
 
     def steps_of(self, position: Position) -> int:
-        """The steps of the position's whole epoch."""
+        """The number of steps in the position's whole epoch."""
         is_regular = self.is_regular and not position.earlier
         key = 0 if is_regular else position.epoch, position.earlier, position.old_plan
         if key not in self._steps:
@@ -162,7 +162,11 @@ class RowSampler(Sampler):
         return Position(old.epoch + 1) if self._is_spent() else old.resumed_at(old.start)
 
     def _is_spent(self) -> bool:
-        """A loop that takes exactly `len()` batches never lets its pass end."""
+        """Whether the current pass has yielded its last batch.
+
+        A loop that takes exactly `len()` batches never exhausts its iterator, so its pass never
+        ends by itself.
+        """
         position = self.position
         return position.start < position.step == self.steps_of(position)
 

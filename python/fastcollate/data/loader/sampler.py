@@ -49,7 +49,7 @@ class Sampler:
 
     def _position_to_save(self) -> Position:
         position, other = self.position, self._interrupted
-        # Nothing tells a training loop that waits for an evaluation from a forgotten iterator.
+        # Only warns, since a training loop paused for evaluation looks like a forgotten iterator.
         if other is not None and other is not position and other.is_open:
             warn(
                 f"the state is for step {position.step} of epoch {position.epoch}, where the "
@@ -60,7 +60,10 @@ class Sampler:
 
     @contextmanager
     def open_pass(self, *, uses_collator: bool) -> Iterator[Pass]:
-        """`uses_collator` says whether the collator's own epoch and state decide its batches."""
+        """Starts a pass, and moves on to the next epoch if the pass completes.
+
+        `uses_collator` says whether the collator's epoch and state affect its batches.
+        """
         interrupted, position = self.position, self._next_position()
         one = Pass(self, position, self._resets, uses_collator)
         one.take_over()
@@ -71,7 +74,7 @@ class Sampler:
             yield one
         except BaseException:
             position.is_open = False
-            # After a peek such as `next(iter(loader))`, the interrupted pass counts again.
+            # After a peek such as `next(iter(loader))`, the interrupted pass is current again.
             was_behind = position.epoch == interrupted.epoch and position.step <= interrupted.step
             was_peek = was_behind or not position.is_past_first_batch
             if self.position is position and interrupted.is_open and was_peek:
@@ -101,7 +104,8 @@ class Sampler:
                 f"use the same, or start the epoch again with set_epoch({epoch})"
             )
         if state is not None:
-            # First by itself, so that a refusal leaves the collator's epoch as it was.
+            # Loaded once before `set_epoch` too, so that a rejected state leaves the epoch
+            # unchanged.
             self.collator.load_state_dict(state)
         self._set_collator_epoch(epoch)
         if state is not None:

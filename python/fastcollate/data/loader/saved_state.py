@@ -15,7 +15,7 @@ from fastcollate.data.loader.settings import Settings, StepsAtWorldSize, count_s
 from fastcollate.data.sources.source import Identity
 
 VERSION = 2
-# The settings that version 1 lacks, as its loaders had them.
+# The settings that a state of version 1 lacks, with the values that it implies.
 _ADDED = {"balance": False, "repack": False, "mixture": None}
 
 
@@ -81,7 +81,10 @@ def read(
 def read_position(
     saved: Mapping[str, Any], ranks: Mapping[str, Any]
 ) -> tuple[Position, StepsAtWorldSize]:
-    """`saved` has `epoch`, `step` and `earlier`, and `ranks` has `world_size` and `drop_last`."""
+    """Checks and returns a saved position, and the steps taken at the saved world size.
+
+    `saved` has `epoch`, `step` and `earlier`, and `ranks` has `world_size` and `drop_last`.
+    """
 
     def steps_at(of: Mapping[str, Any], steps: int) -> StepsAtWorldSize:
         world_size = bounded("world_size", of["world_size"], 1, bits=31)
@@ -99,7 +102,7 @@ def read_position(
 
 
 def hand_over(position: Position, last: StepsAtWorldSize, settings: Settings) -> None:
-    """Leaves the rest of the epoch to the ranks of `settings`, if they are not those of `last`."""
+    """Adds `last` to `position.earlier`, if the world size or `drop_last` has changed since."""
     if last.apply_to(settings) != settings and last.steps:
         position.earlier = (*position.earlier, last)
 
@@ -109,7 +112,7 @@ def damaged(error: Exception) -> ValueError:
 
 
 def check_stream(state: Mapping[str, Any]) -> None:
-    """All that can be checked of a stream's state before its rows are read again."""
+    """Checks as much of a stream's state as is possible before its rows are read again."""
     try:
         if (stream := state["stream"]) is None:
             if state["step"] or state["order"] != seal(0, 0):

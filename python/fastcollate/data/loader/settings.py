@@ -12,7 +12,7 @@ from fastcollate.base.ranks import distributed_if_initialized
 
 @dataclass(frozen=True)
 class Settings:
-    """What decides the batches, besides the data. All ranks have the same."""
+    """Everything that decides the batches, besides the data. It is equal on all ranks."""
 
     batch_size: int | None
     max_tokens: int | None
@@ -34,14 +34,14 @@ class Settings:
 
 
 class StepsAtWorldSize(NamedTuple):
-    """Steps of the current epoch that one set of ranks took, before a run resumed on another."""
+    """The steps of the current epoch that were taken at one world size, before the run resumed."""
 
     world_size: int
     drop_last: bool
     steps: int
 
     def apply_to(self, settings: Settings) -> Settings:
-        """The settings that these ranks had."""
+        """`settings`, with the world size and `drop_last` that these steps were taken with."""
         return replace(settings, world_size=self.world_size, drop_last=self.drop_last)
 
 
@@ -50,7 +50,7 @@ def count_steps(earlier: Sequence[StepsAtWorldSize]) -> int:
 
 
 def count_batches(earlier: Sequence[StepsAtWorldSize]) -> int:
-    """Each step is one batch on every rank."""
+    """The batches taken by all ranks together: each step is one batch on every rank."""
     return sum(one.steps * one.world_size for one in earlier)
 
 
@@ -72,7 +72,7 @@ def limits(
 
 
 def rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """Takes torch.distributed's for those that are not given."""
+    """Checks the rank and the world size. Each defaults to torch.distributed's."""
     if distributed := distributed_if_initialized():
         world_size = distributed.get_world_size() if world_size is None else world_size
         if rank is None and world_size != 1:

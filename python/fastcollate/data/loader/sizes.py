@@ -1,4 +1,4 @@
-"""How much room a collator will give each row."""
+"""Measures how many tokens each row will take in a batch, once it is collated."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class Sizer:
         return cls(spec, settings, padded_alone, advice)
 
     def sizes(self, source: Source) -> Sizes | None:
-        """`None` if rows are batched by count, or there are none."""
+        """Measures every row. Returns `None` if rows are batched by count, or there are none."""
         spec, pack, budget = self.spec, self.settings.pack, self.settings.max_tokens
         ids = TokenColumn((spec.audio or spec.ids,), spec.has_choices)
         if len(source) == 0:
@@ -97,7 +97,7 @@ class Sizer:
         return Sizes(of_ids, reduce(np.maximum, widths[len(main) :], of_ids))
 
     def _of_packed(self, source: Source, ids: TokenColumn, most: int) -> Sizes:
-        """For a collator that joins rows, and may add tokens to each of their documents."""
+        """The sizes under a collator that joins rows, and may add tokens to each document."""
         lengths, added = source.lengths([ids])[0].longest, self.spec.added_tokens
         sizes = undercounted = lengths
         unit, limit = "tokens", f"pack={most}"
@@ -140,7 +140,10 @@ class Sizer:
         return padded_widths(self.spec, lengths)
 
     def _refuse_packs(self, source: Source, first: Mapping[str, Cell]) -> None:
-        """A batch of packs has their documents × the longest one, which no row's size bounds."""
+        """Raises if a sample of the rows has a pack, which a padding collator would split up.
+
+        Such a batch takes documents × the longest document, which no row's size bounds.
+        """
         if not first.keys() & {"seq_lengths", "position_ids", "attention_mask"}:
             return
         numbers = np.unique(np.linspace(0, len(source) - 1, _SEARCHED_FOR_PACKS, dtype=np.int64))
@@ -209,13 +212,13 @@ def _check_fit(sizes: Numbers, most: int, column: TokenColumn, unit: str, limit:
 
 _ONLY_IDS = Task(has_objective=True, only=())
 _TOKENS_AT_ONCE = 2**20
-# Most datasets have an attention mask, and few number their documents in it. So one with more
-# tokens than this is read through only if a sample of its rows does.
+# Most datasets have an attention mask, but few number their documents in it. So a dataset with more
+# tokens than this is scanned in full only if a sample of its rows has such a mask.
 _TOKENS_ALWAYS_READ, _SAMPLED_ROWS = 2**26, 1024
 
 
 def count_documents(source: Source, lengths: Numbers, spec: CollatorSpec) -> Numbers | int:
-    """The documents that a collator finds in rows of these `lengths`; 1 if no row is a pack."""
+    """How many documents a collator finds in each row; or just 1 if no row is a pack."""
     first = fields_of(source.take(np.zeros(1, np.int64))[0], spec.fields) or {}
     if not first.keys() & {"seq_lengths", "position_ids"}:
         if "attention_mask" not in first:
@@ -228,7 +231,7 @@ def count_documents(source: Source, lengths: Numbers, spec: CollatorSpec) -> Num
 
 
 def _counted(source: Source, numbers: Numbers, lengths: Numbers, spec: CollatorSpec) -> Numbers:
-    """Joins the rows as a collator does, so that the two can't disagree."""
+    """Counts each row's documents by joining the rows as a collator does, so the two agree."""
     options = PadOptions(spec.ids, 0, fields=spec.fields, joining=Joining())
     starts = np.flatnonzero(np.diff(np.cumsum(lengths + 1) // _TOKENS_AT_ONCE)) + 1
     counts = []

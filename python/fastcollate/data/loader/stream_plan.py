@@ -56,7 +56,7 @@ class PlannedWindow:
 
     @cached_property
     def identity(self) -> Identity:
-        # Thinned, since it is taken anew in every window.
+        # Large cells are only sampled, since this is computed for every window.
         return identify(IndexedSource(self.window.rows), self.ids, is_stored=True, thin=True)
 
     def order(self, used: int) -> int:

@@ -1,4 +1,4 @@
-"""One rank's batches of a stream, and how far through them it is."""
+"""One rank's batches of a stream, and its position among them."""
 
 from __future__ import annotations
 
@@ -116,7 +116,11 @@ class StreamSampler(Sampler):
         super().reset(position)
 
     def _window_of(self, state: Any) -> dict[str, int]:
-        """The default window grows with the ranks. A resumed run keeps its first one."""
+        """The window size to take from `state`, if any.
+
+        The default size grows with the world size, but a resumed run keeps the size that it began
+        with.
+        """
         with suppress(KeyError, TypeError, ValueError):
             if self.window is None and not self._is_sharded and _is_plain(self.settings):
                 return {"window": bounded("window", state["settings"]["window"], 1, bits=31)}
@@ -198,7 +202,7 @@ class StreamSampler(Sampler):
             )
         if plan.may_exceed_budget:
             warn_of_plan_by_ids("window", self.settings.max_tokens)
-        # A list's iterator lets go of the window once it is spent.
+        # `iter([plan])` frees the window once it is exhausted, where a bare list would keep it.
         return chain(
             iter([plan]), plans
         ), first + self._stream.size if plan.may_exceed_budget else 0
@@ -234,7 +238,7 @@ class StreamSampler(Sampler):
 def _undercounted_at_first(
     plans: Iterator[PlannedWindow], used: int, units: int
 ) -> Iterator[PlannedWindow]:
-    """The windows, with the undercounted plan for so many `units` after the first's `used`."""
+    """Yields the windows, with the undercounted plan for the first `used + units` units."""
     units += used
     for plan in plans:
         planned = plan.after_undercounted(units) if units > 0 else plan
@@ -253,7 +257,10 @@ def _default_window(settings: Settings) -> int:
 
 
 def _is_sharded(data: object, sharded: bool | None, world_size: int) -> bool:
-    """Never a guess: a wrong one would lose most rows, or repeat all, and say nothing."""
+    """Whether each rank has a separate shard of the stream.
+
+    This raises rather than guess, since a wrong guess would silently lose most rows or repeat all.
+    """
     sharded = None if sharded is None else flag("sharded", sharded)
     if world_size == 1:
         return False

@@ -31,7 +31,7 @@ class RankBatch(NamedTuple):
 
 
 class WindowBatches(NamedTuple):
-    """The steps that a window completed, and the rows that the stream's end left without one."""
+    """The batches that a window completed, and how many rows the stream's end left unbatched."""
 
     batches: list[RankBatch]
     left_over: int = 0
@@ -49,7 +49,10 @@ def units_in_batch(settings: Settings) -> int:
 def shard(
     plans: Iterable[PlannedWindow], used: int, settings: Settings, rank: int
 ) -> Iterator[WindowBatches]:
-    """Units that don't fill a step wait for the next window's, so only the last step is short."""
+    """Yields this rank's batches for each window, skipping the first window's `used` units.
+
+    Units that don't fill a step wait for the next window's, so only the last step is short.
+    """
     size = units_in_batch(settings)
     waiting: list[Numbered] = []
     plan = None
@@ -81,7 +84,7 @@ def shard(
 def steps_of_shared_stream(
     windows: Iterator[WindowBatches],
 ) -> Generator[RankBatch, None, LeftOver]:
-    """For ranks that read the same stream, and so come to its end together."""
+    """Yields the batches when all ranks read the same stream, and so reach its end together."""
     left_over = 0
     for batches, rows in windows:
         yield from batches
@@ -90,7 +93,10 @@ def steps_of_shared_stream(
 
 
 def steps_of_own_streams(windows: Iterator[WindowBatches]) -> Generator[RankBatch, None, LeftOver]:
-    """For ranks with a stream each. They take the steps that all have ready, then count again."""
+    """Yields the batches when each rank has its own shard, and stops when any rank runs out.
+
+    The ranks take as many steps as all of them have ready, and then exchange their counts again.
+    """
     ready: deque[RankBatch] = deque()
     left_over = 0
     while True:

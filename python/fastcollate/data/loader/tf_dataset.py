@@ -39,7 +39,7 @@ def dataset_of(delivery: Delivery) -> tf.data.Dataset:
 
 
 def _without_torch(collator: CollateFn) -> CollateFn:
-    # Not a subclass, whose work may all be in `torch_call`.
+    # A user's subclass is left alone, since all its work may be in `torch_call`.
     if is_ours(collator) and getattr(collator, "return_tensors", "pt") == "pt":
         return functools.partial(collator, return_tensors="tf")
     return collator
@@ -74,7 +74,10 @@ def _dtype(array: Array) -> tf.DType:
 
 
 def _shape(name: str, array: Array, spec: CollatorSpec, settings: Settings) -> list[int | None]:
-    """A size is given only where the settings fix it: batches that agree may do so by chance."""
+    """The column's static shape. An axis is `None` unless the settings fix its size.
+
+    Sizes are not taken from batches alone, since batches may agree by chance.
+    """
     shape: list[int | None] = [None] * array.ndim
     if array.ndim == 0 or settings.pack is not None or spec.layout == "packed":
         return shape
@@ -96,7 +99,7 @@ def _fixed_width(spec: CollatorSpec) -> int | None:
 
 
 def _conforming(arrays: dict[str, Array], model: dict[str, Array]) -> dict[str, Array]:
-    """TensorFlow would cast 0.5 to 0 to fit the signature."""
+    """Checks `arrays` against the first batch, since TensorFlow would silently cast 0.5 to 0."""
     if arrays.keys() != model.keys():
         raise ValueError(
             f"a batch has the columns {list(arrays)}, but the first had {list(model)}; give every "

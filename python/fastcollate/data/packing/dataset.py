@@ -11,7 +11,7 @@ from fastcollate.data.packing.pack_settings import STRATEGIES, PackSettings
 
 DatasetT = TypeVar("DatasetT")
 
-# Those of `Dataset.map`'s arguments that have a meaning here, and those that only tune its speed.
+# The arguments of `Dataset.map` that we accept. Those that only tune its speed are ignored.
 _MAP_KWARGS = (
     *("batch_size", "cache_file_name", "cache_file_names", "desc", "keep_in_memory"),
     *("load_from_cache_file", "new_fingerprint", "num_proc", "writer_batch_size"),

@@ -25,7 +25,7 @@ class DroppedCounts:
     cut_rows: int = 0
     cut_tokens: int = 0
     unlabelled_rows: int = 0
-    # Counted only if they have other values, which no pack then holds.
+    # Rows with no tokens. They count only if they have other columns, whose values are then lost.
     empty_rows: int = 0
 
     @classmethod

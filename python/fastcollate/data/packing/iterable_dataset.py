@@ -49,7 +49,7 @@ class WindowPacker:
 
     def __init__(self, settings: PackSettings) -> None:
         self._settings = settings
-        # Settled by a column's first values, so that it has one shape all along the stream.
+        # Whether each column is per token. Its first values decide that for the whole stream.
         self._is_per_token: dict[str, bool] | None = None
         self._dropped = self._reported = DroppedCounts()
 

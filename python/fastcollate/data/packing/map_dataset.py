@@ -1,4 +1,4 @@
-"""Packs a `Dataset`: in memory if it is there, else into a cache file beside its own."""
+"""Packs a `Dataset`: in memory if it is in memory, or else into a cache file beside its files."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ from fastcollate.data.packing.pack_settings import PackSettings
 from fastcollate.data.packing.packs import Packs
 from fastcollate.data.packing.unpacked_rows import UnpackedRows
 
-# Raise it whenever the same rows would give other packs, so that old cache files go unused.
+# Increase this whenever the same rows would give different packs, so that old cache files go
+# unused.
 _CACHE_VERSION = 1
 
 
@@ -54,7 +55,7 @@ def pack_stored(dataset: Dataset, settings: PackSettings, options: Mapping[str, 
 
 
 def _packed_features(features: Features, per_token: list[str], schema: pa.Schema) -> Features:
-    """Keeps what Arrow's types don't tell, such as the names of a `ClassLabel`."""
+    """The packed dataset's features. They keep what Arrow's types lack, such as class names."""
     packed = Features.from_arrow_schema(schema)
     for name, feature in features.items():
         if name not in per_token:

@@ -14,9 +14,9 @@ from fastcollate.base.known_columns import MEDIA
 from fastcollate.data.packing.pack_settings import PackSettings
 from fastcollate.data.packing.unpacked_rows import UnpackedRows
 
-# About the size of one record batch, which is also the work between two chances for Ctrl-C.
-# Those that stay in memory are large, to be backed by huge pages. Those on their way to a file are
-# the least that hides Python's cost for each batch, and reuse one another's memory.
+# The rough size of one record batch, which is also the work between two chances for Ctrl-C. Batches
+# that stay in memory are large, so that huge pages can back them. Batches written to a file are
+# just large enough to hide Python's overhead, and reuse one another's memory.
 KEPT_BATCH_BYTES = 128 << 20
 WRITTEN_BATCH_BYTES = 16 << 20
 # The memory that copying takes for each piece, beside its values.
@@ -24,7 +24,7 @@ _PIECE_BYTES = 64
 
 
 class Packs:
-    """The plan, which is O(rows). No token is copied until `batches` is iterated."""
+    """The planned packs, in O(rows) memory. No token is copied until `batches` is iterated."""
 
     def __init__(self, rows: UnpackedRows, settings: PackSettings) -> None:
         if "seq_lengths" in rows.table.column_names:
@@ -47,7 +47,10 @@ class Packs:
         self._refuse_cut_media()
 
     def _refuse_cut_media(self) -> None:
-        """Each piece of a row would get all of its images, and only some of their tokens."""
+        """Raises if a row with images would be cut.
+
+        Each piece of the row would get all of its images, and only some of their tokens.
+        """
         for name in sorted(MEDIA.intersection(self._source.table.column_names)):
             rows = np.unique(self._rows[self._lengths != self._source.lengths[self._rows]])
             if len(rows := rows[self._source.has_entries(name, rows)]):
@@ -103,7 +106,7 @@ class Packs:
             else:
                 columns[field.name] = _lists(piece_offsets, source.take_rows(field.name, rows))
         if "seq_lengths" in self._settings.added_columns:
-            # trl's type: that of the ids' offsets.
+            # As in trl, `seq_lengths` has the same dtype as the offsets of the ids.
             dtype = np.int64 if pa.types.is_large_list(columns[source.ids].type) else np.int32
             columns["seq_lengths"] = _lists(piece_offsets, pa.array(lengths.astype(dtype)))
         if self._settings.position_ids:

@@ -15,10 +15,10 @@ from fastcollate.base.arguments import bounded
 
 @dataclass(frozen=True, eq=False)
 class PackingPlan:
-    """The packs that `plan_packing` chose. Iterating gives each pack's row numbers.
+    """The packs that `plan_packing` chose. Iterating gives each pack's row indices.
 
     Attributes:
-        indices: Every row number once, pack after pack.
+        indices: Every row's index once, pack after pack.
         offsets: Pack `i` holds the rows `indices[offsets[i]:offsets[i + 1]]`.
         efficiency: The share of the packs' capacity that tokens fill; 1.0 if there is no pack.
 
@@ -65,7 +65,7 @@ def plan_packing(lengths: ArrayLike, capacity: int) -> PackingPlan:
 
 
 def _readable(lengths: object) -> NDArray[np.int64] | Sequence[object]:
-    """A plain int64 array where that changes no value, else items for Rust to check one by one."""
+    """`lengths` as an int64 array if that changes no value; otherwise items for Rust to check."""
     if not hasattr(lengths, "__array__"):
         if isinstance(lengths, Sequence):
             return lengths

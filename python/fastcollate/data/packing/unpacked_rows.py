@@ -21,7 +21,7 @@ class UnpackedRows:
     """An Arrow table, checked and read in place.
 
     Args:
-        order: The table's row for each of ours, if they are a selection or a shuffle.
+        order: Each row's index in the table, if the rows are a selection or a shuffle of it.
         earlier: If a stream had rows before these: whether each column that had values in them
             is per token.
     """
@@ -34,14 +34,16 @@ class UnpackedRows:
     ) -> None:
         self.table = table
         self._order = order
-        # One at a time: a table whose columns are chunked differently would be cut into shreds.
+        # One column at a time: a table whose columns are chunked differently would be split into
+        # many tiny record batches.
         self._columns = {
             name: _native.ArrowColumn(table.select([name])) for name in table.column_names
         }
         lists = [field.name for field in table.schema if is_list(field.type)]
         self.ids = _ids_column(table.schema, lists)
         lengths = self._columns[self.ids].lengths()
-        # Those of the rows that `order` leaves out too. A null row's -1 counts for none.
+        # The tokens in the whole table, even in rows that `order` omits. A null row's -1 counts as
+        # 0.
         self.table_tokens = int(lengths.sum()) + table[self.ids].null_count
         self.lengths = self._in_order(lengths)
         if (nulls := np.flatnonzero(self.lengths < 0)).size:

@@ -16,15 +16,15 @@ from fastcollate.data.sources.source import Identity, Source, TokenColumn
 
 _SAMPLED_ROWS = 64
 _DEEPEST = 8
-# With `thin`, a cell of more numbers than the first is read at about as many as the second.
+# With `thin`, a cell of more than `_LARGE_CELL` numbers is sampled down to about `_THINNED_CELL`.
 _LARGE_CELL, _THINNED_CELL = 2**15, 2**10
 
 
 def identify(source: Source, ids: str, *, is_stored: bool, thin: bool = False) -> Identity:
-    """`is_stored` says that the rows are just there, and not computed on each visit."""
+    """Fingerprints a dataset. `is_stored` says that its rows are not computed on each access."""
     sample = _sample(source, thin)
     if not is_stored:
-        # Rows that are computed may be random, and then they say nothing.
+        # Computed rows may be random, so their sample counts only if two reads agree.
         return {"sample": sample if sample == _sample(source, thin) else None, "lengths": None}
     try:
         (lengths,) = source.lengths([TokenColumn((ids,))])
@@ -45,7 +45,7 @@ def _sample(source: Source, thin: bool) -> str:
 
 
 def _size(value: Cell) -> int:
-    """About how many numbers it holds, going by its first items."""
+    """Estimates how many numbers `value` holds, going by its first items."""
     if isinstance(value, bytes):
         return len(value)
     size = 1

@@ -1,4 +1,4 @@
-"""The source for anything with `len()` and numbered rows."""
+"""The source for any map-style dataset: an object with `__len__` and `__getitem__`."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ def _measured(
 
 
 def cell_of(row: Row, name: str, fields: Sequence[str] | None) -> Cell:
-    """`None` if the row has no such cell."""
+    """The row's value in the column `name`, or `None` if it has none."""
     if isinstance(row, Mapping):
         return row[name] if name in row else None  # noqa: SIM401 `get` bypasses `__getitem__`.
     if fields is not None and isinstance(row, list | tuple):

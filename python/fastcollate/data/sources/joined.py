@@ -15,7 +15,7 @@ from fastcollate.collators.inputs.arrow_rows import ArrowRows, InPlace, Part
 from fastcollate.data.sources.indexed import cell_of
 from fastcollate.data.sources.source import Identity, Lengths, Numbers, Source, TokenColumn
 
-# What a row of so many tokens means by lacking a column.
+# The value to assume for a row that lacks one of these columns, given its number of tokens.
 _IMPLIED: dict[str, Callable[[int], Cell]] = {
     "attention_mask": lambda tokens: np.ones(tokens, np.int64),
     "token_type_ids": lambda tokens: np.zeros(tokens, np.int64),
@@ -33,13 +33,13 @@ class JoinedSource:
         return sum(map(len, self.parts))
 
     def locate(self, numbers: Numbers) -> tuple[Numbers, Numbers]:
-        """Each row's part, and its number there."""
+        """Each row's part, and its index within that part."""
         parts = self.starts.searchsorted(numbers, "right") - 1
         return parts, numbers - self.starts[parts]
 
     def take(self, numbers: Numbers) -> list[Row]:
         parts, own = self.locate(numbers)
-        # In the order of their first rows, which decides the order of the columns.
+        # The parts go in the order of their first rows, which decides the order of the columns.
         places = {part: (parts == part).nonzero()[0] for part in dict.fromkeys(parts.tolist())}
         taken = [
             _completed(self.parts[part].take(own[at]), self._implied[part])
@@ -93,7 +93,7 @@ def _completed(rows: list[Row], names: Sequence[str]) -> list[Row]:
 
 
 class _Taken:
-    """One batch: the rows that each part gave, and where among those each of its own rows is."""
+    """One batch: the rows taken from each part, and the indices that put them in batch order."""
 
     def __init__(self, parts: list[list[Row]], order: Numbers) -> None:
         self._parts, self._order = parts, order

@@ -31,7 +31,7 @@ def is_stream(data: object) -> bool:
 
 
 def source_of(data: object, fields: Sequence[str] | None) -> Source:
-    """The source for data that is no stream. `fields` names the items of rows that are tuples."""
+    """The source for a map-style dataset. `fields` names the items of rows that are tuples."""
     if own := getattr(type(data), "_as_source", None):
         return cast(Source, own(data, fields))
     if is_dataset(data):

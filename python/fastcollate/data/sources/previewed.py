@@ -17,7 +17,7 @@ from fastcollate.data.sources.kinds import is_iterable_dataset, is_stream
 if TYPE_CHECKING:
     from transformers import Trainer
 
-# So many rows stand for a stream, to try the model on and to find a batch's mean size.
+# This many rows represent a stream, to try the model on and to find a batch's mean size.
 _FIRST_ROWS = 512
 
 
@@ -30,7 +30,8 @@ class Previewed(IterableDataset):  # type: ignore[misc]
         self._held: list[Row] = []
         self._rest: Iterator[Row] | None = None
         self._is_previewing = False
-        # `split_dataset_by_node` sets this, and by it a `Loader` knows a rank's own stream.
+        # `split_dataset_by_node` sets this, and a `Loader` reads it to tell that a stream is
+        # sharded.
         self._distributed = getattr(data, "_distributed", None)
 
     @classmethod
@@ -66,7 +67,7 @@ class Previewed(IterableDataset):  # type: ignore[misc]
         return True
 
     def __getattr__(self, name: str) -> Any:
-        # The stream's own state is ahead of the rows that are held.
+        # `state_dict` is hidden, since the wrapped stream's state is ahead of the buffered rows.
         if name.startswith("_") or name in ("data", "state_dict", "load_state_dict"):
             raise AttributeError(name)
         return getattr(self.data, name)
@@ -91,7 +92,8 @@ class Previewed(IterableDataset):  # type: ignore[misc]
 def previewing(trainer: Trainer) -> Iterator[None]:
     """Rows that are read from the trainer's stream in this block still reach training.
 
-    To that end `train_dataset` may stay wrapped afterwards. A `datasets` stream always restarts.
+    For that, `train_dataset` may stay wrapped afterwards. A `datasets` stream is not wrapped, since
+    it always restarts.
     """
     if not is_stream(data := trainer.train_dataset) or is_iterable_dataset(data, "datasets"):
         yield

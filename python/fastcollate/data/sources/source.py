@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fastcollate.base.protocols import Row
 
-# Row numbers, or a count for each row.
+# Row indices, or a count for each row.
 Numbers = NDArray[np.int64]
 
 
@@ -43,15 +43,18 @@ class Identity(TypedDict):
 
 
 class Source(Protocol):
-    """Our own datasets return a source from `_as_source(fields)`. `source_of` wraps all others."""
+    """A map-style dataset, as `Loader` reads it.
+
+    Our own datasets return a source from `_as_source(fields)`. `source_of` wraps all others.
+    """
 
     def __len__(self) -> int: ...
 
     def take(self, numbers: Numbers) -> list[Row]:
-        """The rows with these numbers, as a collator takes them."""
+        """The rows at these indices, in a form that a collator takes."""
 
     def lengths(self, columns: Sequence[TokenColumn]) -> list[Lengths]:
         """Measures all `columns` in one pass. A cell that holds no tokens is a `RowError`."""
 
     def identity(self, ids: str) -> Identity:
-        """What a saved state recognises the data by. `ids` names the column of tokens."""
+        """Digests by which a saved state recognises the data. `ids` names the column of tokens."""

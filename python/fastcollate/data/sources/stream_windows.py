@@ -25,7 +25,7 @@ def window_size(option: str, rows: int | None, default: int = WINDOW_ROWS) -> in
 
 @contextmanager
 def counting_rows_from(first: int) -> Iterator[None]:
-    """Gives an error about a window's row that row's number in the stream."""
+    """Adds `first` to the row of any `RowError`, so that it counts from the stream's start."""
     try:
         yield
     except RowError as error:
@@ -36,7 +36,10 @@ def counting_rows_from(first: int) -> Iterator[None]:
 def in_windows(
     items: Iterable[ItemT], size: int, size_of: Callable[[ItemT], int] | None = None
 ) -> Iterator[list[ItemT]]:
-    """Lists of `size` items, or of the fewest whose sizes reach that. It reads no item ahead."""
+    """Yields lists of `size` items, and reads no item ahead.
+
+    With `size_of`, each list instead has the fewest items whose sizes add up to at least `size`.
+    """
     items = iter(items)
     while True:
         if size_of is None:
@@ -55,7 +58,8 @@ def in_windows(
 
 class Window(NamedTuple):
     number: int
-    # The stream's number for `rows[0]`, and the stream's own state just before that row.
+    # The index of `rows[0]` in the stream, and the stream's `state_dict()` from just before that
+    # row.
     first: int
     start: object
     rows: list[Row]
@@ -70,7 +74,7 @@ class RowStream:
         # Whether `iter(data)` is known to go on after the rows that were read.
         self.keeps_place = not self.is_copied and (self._has_state or isinstance(data, Iterator))
         self._had_rows = False
-        # The reads that were begun since one last reached the end.
+        # How many reads were started since the last one that reached the stream's end.
         self._unfinished = 0
 
     def windows(self, epoch: int, number: int, start: object) -> Iterator[Window]:
@@ -88,7 +92,8 @@ class RowStream:
         if window is None and number == 0 and self._had_rows:
             raise self._used_up()
         was_shared, self._unfinished = self._unfinished > 1, 0
-        # If a stream has nothing left for a new read, then the unfinished one took rows from this.
+        # If a new read finds the stream empty, all reads share one iterator. An earlier, unfinished
+        # read has then taken rows from this one.
         is_own = self.is_copied or self.keeps_place
         if was_shared and self._had_rows and not is_own and not list(islice(data, 1)):
             raise self._used_up(", so an unfinished pass took rows that this epoch lacks")

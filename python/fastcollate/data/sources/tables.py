@@ -40,7 +40,7 @@ class TableSource:
 
 
 class FormattedSource:
-    """A `Dataset` is a table or is computed, as its format says. That may change at any time."""
+    """Reads a `Dataset` in place or row by row, as its format allows. The format may change."""
 
     def __init__(self, dataset: Dataset) -> None:
         self._dataset = dataset
@@ -48,7 +48,7 @@ class FormattedSource:
 
     def _current(self) -> Source:
         dataset = self._dataset
-        # `set_format` and `set_transform` change a dataset in place, and each renews this.
+        # `set_format` and `set_transform` change a dataset in place, but renew its fingerprint.
         if self._opened is None or self._opened[0] != dataset._fingerprint:
             arrow = arrow_source(dataset)
             source = IndexedSource(dataset) if arrow is None else TableSource(arrow)
@@ -69,7 +69,10 @@ class FormattedSource:
 
 
 def _from_offsets(table: pa.Table, order: Numbers | None, column: TokenColumn) -> Lengths | None:
-    """`None` unless the cells are lists of numbers, or of such lists if several, with no nulls."""
+    """Reads a column's lengths from Arrow's offsets, or returns `None` if that is not possible.
+
+    The cells must be lists of numbers (lists of such lists, for several sequences), with no nulls.
+    """
     import pyarrow as pa
     import pyarrow.compute as pc
 

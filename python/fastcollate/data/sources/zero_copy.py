@@ -12,14 +12,14 @@ from fastcollate.collators.inputs.arrow_tables import ArrowSource, arrow_source,
 
 
 class ZeroCopyDataset(datasets.Dataset):  # type: ignore[misc]
-    """A dataset whose batched fetch gives row numbers to our collators, and rows to others."""
+    """A dataset whose `__getitems__` returns lazy rows, which our collators read in place."""
 
     def __getitems__(self, keys: list[int]) -> list[Row]:
         source = self._source()
         return list(super().__getitems__(keys)) if source is None else source.take(keys)
 
     def _source(self) -> ArrowSource | None:
-        # `set_format` and `set_transform` change a dataset in place, and each renews this.
+        # `set_format` and `set_transform` change a dataset in place, but renew its fingerprint.
         opened: tuple[str, ArrowSource | None] | None = vars(self).get("_opened")
         if opened is None or opened[0] != self._fingerprint:
             opened = self._opened = (self._fingerprint, arrow_source(self))

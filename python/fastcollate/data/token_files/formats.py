@@ -69,9 +69,9 @@ def _integer_dtype(given: DTypeLike) -> np.dtype[Any]:
 def _listed(paths: Paths) -> list[str]:
     if isinstance(paths, Set):
         raise ValueError("the order of a set differs between processes; pass sorted(paths)")
-    has_several_sequences = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
+    has_several_paths = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
     names = []
-    for path in paths if has_several_sequences else [paths]:  # type: ignore[union-attr]
+    for path in paths if has_several_paths else [paths]:  # type: ignore[union-attr]
         if not isinstance(path, str | bytes | os.PathLike):
             raise ValueError(f"expected a path or a list of paths, found {type(path).__name__}")
         names.append(os.fsdecode(path))
@@ -81,7 +81,7 @@ def _listed(paths: Paths) -> list[str]:
 
 
 def _matches(pattern: str) -> list[str]:
-    """The files that a path or a glob pattern names, or that of a Megatron prefix."""
+    """The files that a path or a glob pattern names, or the `.bin` file of a Megatron prefix."""
     if os.path.isfile(pattern):
         return [pattern]
     if os.path.isfile(f"{pattern}.idx"):

@@ -17,7 +17,7 @@ _LLMC_SHARDS = {20240520: (1, "<u2"), 20240801: (7, "<u4")}
 _LLMC_EVALUATION = 20240522
 # NumPy reads no longer header than this.
 _NPY_HEADER_BYTES = 10_016
-# How files begin that people take for flat tokens, and what to say of each.
+# The first bytes of files that are often mistaken for flat tokens, and the message for each kind.
 _NOT_TOKENS = {
     (b"\x1f\x8b\x08\x00", b"\x1f\x8b\x08\x08", b"\x28\xb5\x2f\xfd"): "compressed; decompress it",
     (b"PK\x03\x04",): "a zip archive, as np.savez and torch.save write; save it with np.save",

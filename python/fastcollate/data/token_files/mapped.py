@@ -1,4 +1,4 @@
-"""Maps files, and sends an array that maps one to another process by the file's name."""
+"""Memory-maps files, and pickles a mapped array as its file's name instead of its content."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ import numpy as np
 from fastcollate import _native
 from fastcollate.base.protocols import Array
 
-# How many tokens a worker compares: in all, and at least in each shard. Each may cost a disk read.
+# How many tokens are sampled to detect that a file has changed: in all, and at least in each shard.
+# Each may cost a disk read.
 _SAMPLED, _SAMPLED_IN_SHARD = 1024, 8
 
 
@@ -28,9 +29,9 @@ def map_file(path: str) -> Array:
 
 
 def by_name(arrays: Sequence[Array]) -> list[Array | dict[str, Any]]:
-    """For a pickle: each array's place in its file, or else the array itself.
+    """Replaces each mapped array with its path and place in the file, for pickling.
 
-    NumPy's own pickle of a `memmap` has all its content.
+    Other arrays stay as they are. NumPy itself would pickle all the content of a `memmap`.
     """
     sampled = max(_SAMPLED // len(arrays), _SAMPLED_IN_SHARD)
 
@@ -45,7 +46,7 @@ def by_name(arrays: Sequence[Array]) -> list[Array | dict[str, Any]]:
 
 
 def reopened(places: Sequence[Array | dict[str, Any]]) -> list[Array]:
-    """The arrays that `by_name` was given."""
+    """Undoes `by_name`: maps the files again, and returns the arrays."""
     return [reopen(**one) if isinstance(one, dict) else np.asarray(one) for one in places]
 
 

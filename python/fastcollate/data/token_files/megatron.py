@@ -28,7 +28,7 @@ class _Index(NamedTuple):
     dtype: np.dtype[np.integer]
     lengths: Array
     pointers: Array
-    # `None` in fairseq's.
+    # Each document's first sequence. `None` in fairseq's index, which has no documents.
     documents: Array | None
     # Empty unless the dataset is multimodal.
     modes: Array

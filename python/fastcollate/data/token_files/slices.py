@@ -18,7 +18,7 @@ from fastcollate.data.sources.source import Identity, Lengths, Numbers, TokenCol
 from fastcollate.data.token_files.mapped import by_name, reopened
 from fastcollate.data.token_files.shards import Shards, Tokens, arrays_of, read_only
 
-# Ctrl-C is heard between two blocks.
+# Tokens are scanned in blocks of this size, so that Ctrl-C can interrupt between blocks.
 _TOKENS_AT_ONCE = 2**22
 
 
@@ -42,7 +42,7 @@ class Slices:
         self._reader = _native.SliceReader(arrays, bounds, marker, is_bos) if is_plain else None
         names = ["input_ids"] if marker is None else ["input_ids", "seq_lengths"]
         self._columns: list[tuple[str, int | list[Cell]]] = [(n, at) for at, n in enumerate(names)]
-        # 0, 1, 2 and so on for the rows of the last batch, which the next is likely to need too.
+        # A cached `arange` of the last batch's size, since the next batch is likely to be as large.
         self._table_rows = np.arange(0, dtype=np.int64)
 
     def pickled(self) -> dict[str, Any]:
@@ -85,7 +85,10 @@ class Slices:
         return self._reader.table(numbers), rows, self._columns
 
     def rows(self, numbers: Numbers) -> list[Row]:
-        """With copies in int64, since other collators keep a dtype that no embedding takes."""
+        """The rows, with their ids copied to int64.
+
+        Other libraries' collators would keep the stored dtype, which an embedding may not accept.
+        """
         rows = [self.view(number) for number in numbers.tolist()]
         for at, row in enumerate(rows):
             if row["input_ids"].dtype.str[1:] == "u8" and (row["input_ids"] >= 2**63).any():
@@ -125,7 +128,7 @@ class Slices:
 
 
 def document_offsets(values: Tokens, marker: int, is_bos: bool) -> Numbers:
-    """`marker` is the last token of each document or, with `is_bos`, the first."""
+    """The documents' offsets. `marker` ends each document or, with `is_bos`, begins it."""
     if len(values) == 0:
         return np.zeros(1, np.int64)
     found, position, dtype = [np.zeros(1, np.int64)], 0, values.dtype.newbyteorder("=")

@@ -111,7 +111,7 @@ class TokenRows(Sequence[Row]):
 
         Args:
             paths: A path or a glob pattern, or a list of them. A pattern's files are sorted.
-            dtype: That of files with no header and no index.
+            dtype: The tokens' dtype, for files with no header and no index.
             documents: Joins the sequences of each document in a Megatron file into one row.
 
         Raises:
@@ -240,7 +240,10 @@ def _tokens(values: ArrayLike) -> Tokens:
 
 
 def _warn_of_header(tokens: Tokens) -> None:
-    """Skipping the header would change the rows, and a saved state would no longer resume."""
+    """Warns if the tokens include a file's header.
+
+    The header is not skipped: that would change the rows, and a saved state would no longer resume.
+    """
     if kind := next(filter(None, map(headers.header_kind, arrays_of(tokens))), None):
         warn(
             f"the values include the header of a file from {kind}, which will be trained on as "
