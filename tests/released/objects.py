@@ -18,8 +18,8 @@ def _loader(data=ROWS, **options):
     return fc.Loader(data, collator, **{"max_tokens": 16, "shuffle": True, "seed": 5} | options)
 
 
-def _resumed(make):
-    loader, resumed = make(), make()
+def _resumed(make, make_second=None):
+    loader, resumed = make(), (make_second or make)()
     list(loader)
     list(itertools.islice(loader, 2))
     resumed.load_state_dict(loader.state_dict())
@@ -65,6 +65,7 @@ OBJECTS = {
     "report": lambda: fc.PackingReport(True, 0.5, ("Pad.",)),
     # fa95940 has none of these.
     "error": _row_error,
+    "loader_on_fewer_ranks": lambda: _resumed(lambda: _loader(rank=0, world_size=2), _loader),
     "warning": lambda: fc.BatchWarning("a warning"),
     "token_rows": lambda: fc.TokenRows.split(TOKENS, 0),
     "windows": lambda: fc.TokenRows.windows(TOKENS, 4, eos_id=0),
@@ -74,7 +75,15 @@ OBJECTS = {
 }
 
 
+def _sampler_of_groups():
+    rows = [row | {"query_input_ids": [7] * (9 - len(row["input_ids"]))} for row in ROWS]
+    collator = fc.DataCollatorWithPadding(Tokenizer(), return_tensors="np")
+    return _resumed(lambda: fc.Loader(rows, collator, max_tokens=16, shuffle=True)).batch_sampler
+
+
 def write(folder):
+    groups = _sampler_of_groups(), list(_sampler_of_groups())
+    (folder / "pickles" / "sampler_and_its_rest.pickle").write_bytes(pickle.dumps(groups, 4))
     for name, make in OBJECTS.items():
-        with contextlib.suppress(AttributeError):
+        with contextlib.suppress(AttributeError, ValueError):
             (folder / "pickles" / f"{name}.pickle").write_bytes(pickle.dumps(make(), 4))

@@ -56,6 +56,12 @@ def test_a_released_pickle_may_be_what_first_imports_the_package(folder):
     assert subprocess.check_output(command, text=True) == "<class 'fastcollate.PackingPlan'>\n"
 
 
+@pytest.mark.parametrize("folder", [FOLDER, FOLDER_2], ids=["1", "2"])
+def test_a_released_sampler_finishes_its_epoch_on_the_plan_that_it_began_with(folder):
+    sampler, rest = pickle.loads((folder / "pickles" / "sampler_and_its_rest.pickle").read_bytes())
+    assert list(pickle.loads(pickle.dumps(sampler))) == list(sampler) == rest
+
+
 def our_names_in(value):
     names = set()
 

@@ -105,7 +105,7 @@ class DataCollatorWithFlattening(DefaultDataCollator):
         for name in kept:
             if name not in columns:
                 raise RowError(
-                    "missing, or made anew for the batch; take it out of keep_columns", 0, name
+                    "missing, or made by the collator itself; take it out of keep_columns", 0, name
                 )
         if not placed.took_fast_path and placed.entries:
             self._warn_of_images(placed)

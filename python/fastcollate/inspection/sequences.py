@@ -120,18 +120,20 @@ def sequences_of(
 
 def _integers(column: Column) -> Array | None:
     """The column as int64; `None` unless it holds integers or bools."""
-    if column is None or isinstance(column, Mapping):
-        return None
-    array = column if type(column) is np.ndarray else as_array(column)
-    return np.ascontiguousarray(array, np.int64) if array.dtype.kind in "iub" else None
+    if type(column) is not np.ndarray:
+        if column is None or isinstance(column, Mapping):
+            return None
+        column = as_array(column)
+    return np.ascontiguousarray(column, np.int64) if column.dtype.kind in "iub" else None
 
 
 def _beside(ids: Array, column: Column) -> Array | None:
     """The column as int64 of shape (lines, width); `None` unless it has the shape of `ids`."""
-    if column is None or isinstance(column, Mapping) or np.shape(column) != ids.shape:
-        return None
-    array = column if type(column) is np.ndarray else as_array(column)
-    return _as_lines(np.ascontiguousarray(array, np.int64))
+    if type(column) is not np.ndarray:
+        if column is None or isinstance(column, Mapping) or np.shape(column) != ids.shape:
+            return None
+        column = as_array(column)
+    return _as_lines(np.ascontiguousarray(column, np.int64)) if column.shape == ids.shape else None
 
 
 def _as_lines(array: Array) -> Array:

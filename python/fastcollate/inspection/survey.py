@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -49,7 +49,7 @@ class Survey:
     def __init__(
         self, source: Source, collator: CollateFn, spec: CollatorSpec, tokenizer: Any
     ) -> None:
-        self._source, self._collator, self._collator_spec = (
+        self._source, self._collator, self._spec = (
             source,
             isolation.copy_of(collator),
             spec,
@@ -64,7 +64,7 @@ class Survey:
         # For each sequence of the batches, a table with a line for each place.
         self.sequences: dict[str, Numbers] = {}
         # For each sequence, how many labels of each kind it had.
-        self.kinds: dict[str, Counter[LabelKind | None]] = {}
+        self.kinds: dict[str, Counter[LabelKind | None]] = defaultdict(Counter)
         self.is_bad = np.zeros(0, bool)
         self.has_row_labels = self.has_packs = False
         self.errors: dict[int, str] = {}
@@ -97,12 +97,8 @@ class Survey:
         batch = BatchSeed(0, 0, self._batch).collate(self._collator, given)
         if not isinstance(batch, Mapping):
             raise ValueError(f"the collator made a {type(batch).__name__}, not a dict of columns")
-        if (
-            self._collator_spec.ids != "input_ids"
-            and self._collator_spec.ids in batch
-            and not self._collator_spec.audio
-        ):
-            batch = {**batch, "input_ids": batch[self._collator_spec.ids]}
+        if self._spec.ids != "input_ids" and self._spec.ids in batch and not self._spec.audio:
+            batch = {**batch, "input_ids": batch[self._spec.ids]}
         if not self.has_row_labels:
             self.has_row_labels = batch.get("labels", batch.get("label")) is not None
         return rows, sequences_of(batch, self._special)
@@ -116,7 +112,7 @@ class Survey:
         self.totals, self.steps = self.totals.plus(sequences), self.steps + 1
         for one in sequences:
             if one.labels is not None:
-                self.kinds.setdefault(one.name, Counter())[one.kind] += one.contents.labelled
+                self.kinds[one.name][one.kind] += one.contents.labelled
 
     def _record(
         self, places: slice | Numbers, rows: list[Row], sequences: list[TokenLines]
@@ -136,7 +132,7 @@ class Survey:
 
     def _given_lengths(self, rows: list[Row], sequences: list[TokenLines]) -> list[Numbers | None]:
         """For each sequence, GIVEN and UNPADDED of each row; `None` if the rows don't have it."""
-        spec, names = self._collator_spec, [one.name for one in sequences]
+        spec, names = self._spec, [one.name for one in sequences]
         if spec.answers is None:
             return self._measured(rows, [spec.ids if n == "input_ids" else n for n in names])
         prompt, *answers = self._measured(rows, [spec.answers.prompt or "", *spec.answers.names])
@@ -147,15 +143,11 @@ class Survey:
 
     def _measured(self, rows: list[Row], names: Sequence[str]) -> list[Numbers | None]:
         try:
-            found = _native.row_lengths(
-                rows, self._collator_spec.fields, self._collator_spec.ids, names
-            )
+            found = _native.row_lengths(rows, self._spec.fields, self._spec.ids, names)
             for at, name in enumerate(names):
                 if "." in name:
                     group, _, name = name.partition(".")
-                    cells = _native.columns(
-                        rows, self._collator_spec.fields, self._collator_spec.ids
-                    )[group]
+                    cells = _native.columns(rows, self._spec.fields, self._spec.ids)[group]
                     (found[at],) = self._measured(cells, [name])
         except (KeyError, ValueError):  # The rows are in another format, such as text.
             return [None] * len(names)
@@ -170,7 +162,7 @@ class Survey:
             return documents[:, :LINE], 1
         if sequence.choices > 1 and len(documents) == lines == rows * sequence.choices:
             return self._of_alternatives(documents.reshape(rows, sequence.choices, -1))
-        if self._collator_spec.answers is not None and len(documents) == lines == 2 * rows:
+        if self._spec.answers is not None and len(documents) == lines == 2 * rows:
             return self._of_alternatives(documents.reshape(2, rows, -1).swapaxes(0, 1))
         if rows == 1:
             return self._of_packs(documents, np.zeros(len(documents), np.int64), 1), 1
@@ -190,7 +182,7 @@ class Survey:
         if given is None or len(lengths) == 1:
             return True
         if self._is_built_in:
-            return self._collator_spec.layout != "packed" or bool(given[:, 1].all())
+            return self._spec.layout != "packed" or bool(given[:, 1].all())
         return bool((lengths == np.minimum(given[:, 1], lengths.max())).all())
 
     def _of_alternatives(self, documents: Numbers) -> tuple[Numbers, int]:

@@ -172,7 +172,7 @@ def warn_if_slower(trainer: Trainer, lengths: NDArray[np.int64], width: int) -> 
     packed = 1 + pair * width
     if packed > _MARGIN * padded:
         warnings.warn(
-            f"without flash attention, every token of a line of {width} attends to all of it, so "
+            f"without flash attention, attention is computed over all {width} tokens of a pack, so "
             f"these packs will train about {packed / padded:.1f} times slower than padded batches; "
             f"pack to {lengths.max()} or a little more, or pass compact=True in "
             "place of pack",

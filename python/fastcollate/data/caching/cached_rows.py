@@ -117,5 +117,8 @@ class _NativeSource(ArrowSource):
         super().__init__(rows.table)
         self._rows = rows
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._rows,)
+
     def rows(self, numbers: Numbers) -> list[Row]:
         return self._rows.__getitems__(numbers)

@@ -278,7 +278,7 @@ def _is_sharded(data: object, sharded: bool | None, world_size: int) -> bool:
     distributed = distributed_if_initialized()
     if not (distributed and distributed.get_world_size() == world_size):
         raise ValueError(
-            f"ranks with a stream each stop together through torch.distributed, which has no "
+            f"sharded streams need torch.distributed to stop all ranks together, but it has no "
             f"group of {world_size}; call init_process_group first, or give all ranks the whole "
             "stream and pass sharded=False"
         )

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fastcollate.base.protocols import Row
+from fastcollate.collators.inputs.arrow_rows import ArrowRows
 from fastcollate.collators.inputs.arrow_tables import ArrowSource, arrow_source, is_list
 from fastcollate.data.sources.identity import identify
 from fastcollate.data.sources.indexed import IndexedSource, measure_rows
@@ -26,7 +27,8 @@ class TableSource:
         return len(self._arrow)
 
     def take(self, numbers: Numbers) -> list[Row]:
-        return self._arrow.take(numbers)
+        # A sampler's indices need none of the checks that `ArrowSource.take` makes of a user's.
+        return ArrowRows(self._arrow, np.ascontiguousarray(numbers, np.int64))
 
     def lengths(self, columns: Sequence[TokenColumn]) -> list[Lengths]:
         table, order = self._arrow._table, self._arrow._order

@@ -58,6 +58,9 @@ class Slices:
         bounds = bounds if isinstance(bounds, int) else reopened(bounds)[0]
         return cls(values, bounds, saved["marker"], saved["is_bos"])
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Slices.unpickled, (self.pickled(),)
+
     def __len__(self) -> int:
         bounds = self.bounds
         return len(self.values) // bounds if isinstance(bounds, int) else len(bounds) - 1

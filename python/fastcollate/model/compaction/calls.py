@@ -224,7 +224,7 @@ class StackBatch:
             if type(cache).__name__ != "DynamicCache":
                 raise NoWaste(f"the model is given a {type(cache).__name__}")
             if cache.get_seq_length():
-                raise NoWaste("the rows go on from a cache")
+                raise NoWaste("past_key_values already holds tokens")
 
     @cached_property
     def real(self) -> NDArray[np.bool_]:

@@ -67,4 +67,4 @@ class NoWaste(Unsupported):
 
 class NotYetKnown(Unsupported):
     def __init__(self) -> None:
-        super().__init__("this call is computed as it is, to see which outputs the loss reads")
+        super().__init__("this call is not compacted, to see which outputs the loss uses")

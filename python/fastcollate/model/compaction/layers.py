@@ -29,7 +29,7 @@ def require_support(batch: StackBatch) -> None:
     """Raises `Unsupported` for what rules out "join" and "prefix" before any layer has run."""
     info, implementation = batch.info, private_api.attention_of(batch.stack)
     if not attention.has_attention_interface():
-        raise Unsupported("this version of transformers lets no one take over attention")
+        raise Unsupported("this version of transformers has no hook for attention; upgrade it")
     if info.join_obstacle:
         raise Unsupported(info.join_obstacle)
     if implementation not in ("sdpa", "eager") and not batch.is_flash:
@@ -139,16 +139,16 @@ class CompactLayers:
         rules = [rule for mask, rule in self._masks.records if mask is not None]
         rules.append(self._masks.rule(first_mask))
         if batch.is_flash and (batch.documents is not None or "cu_seq_lens_q" in batch.arguments):
-            raise Unsupported("flash attention already skips the waste in packs")
+            raise Unsupported("flash attention already keeps packed documents apart at no cost")
         is_packed = all(rule and rule.is_packed for rule in rules)
         self._by_documents = is_packed and batch.documents is not None
         is_causal = all(self._fits_segments(rule) and rule and rule.is_causal for rule in rules)
         sharing = self._sharing if is_causal else Sharing.NONE
         tokens = unique_tokens(batch, sharing, self._by_documents, self._least_saving)
         if batch.info.most_tokens and max(tokens.count, tokens.width) >= batch.info.most_tokens:
-            raise Unsupported("the model's layers count the positions of so many tokens themselves")
+            raise Unsupported("the model scales attention by position in a batch this large")
         if (batch.kept & ~batch.real).any() and not self._can_compute_padding(rules):
-            raise Unsupported("the head reads padding that attends to nothing")
+            raise Unsupported("the head uses outputs at padding that attends to no token")
         return tokens
 
     def _fits_segments(self, rule: MaskRule | None) -> bool:

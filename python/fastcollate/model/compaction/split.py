@@ -85,7 +85,7 @@ class Split:
             or properties.window(batch.stack)
             or batch.has_blind_padding(batch.info.is_causal)
         ):
-            raise Unsupported("the head reads padding that may attend to nothing")
+            raise Unsupported("the head uses outputs at padding that may attend to no token")
 
     def steps(self, call: Call) -> Steps:
         outputs = []

@@ -111,8 +111,9 @@ def _saved_bytes(step: MeasuredStep, batch: Columns, options: CompactOptions) ->
 
 
 def _free_bytes(device: torch.device) -> int:
+    """Free memory is known for CPUs and CUDA. On other devices, no larger batch is tried."""
     if device.type != "cuda":
-        return int(psutil.virtual_memory().available)
+        return int(psutil.virtual_memory().available) if device.type == "cpu" else 0
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return int(torch.cuda.mem_get_info(device)[0] + cached)
 

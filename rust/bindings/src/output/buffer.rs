@@ -13,6 +13,8 @@ use fastcollate_core::{Error, Result};
 /// TensorFlow aborts on less, and JAX copies.
 const ALIGNMENT: usize = 64;
 const POOL_BYTES: usize = 64 << 20;
+/// Large enough for a batch of images, and leaves room for that batch's other columns.
+const LARGEST_POOLED: usize = POOL_BYTES - (8 << 20);
 const POOL_BLOCKS: usize = 64;
 
 /// Oldest first. Only ever tried, never waited for: after a fork its holder may no longer exist.
@@ -60,7 +62,7 @@ fn allocate(needed: usize) -> Option<Vec<u8>> {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if self.block.len() > POOL_BYTES / 2 {
+        if self.block.len() > LARGEST_POOLED {
             return;
         }
         let Ok(mut pool) = POOL.try_lock() else { return };
