@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator
 from itertools import count
 
 from fastcollate.data.loader.position import Position, Step
-from fastcollate.data.loader.stream_sharding import LeftOver
+from fastcollate.data.loader.stream_plan import LeftOver
 
 # How far a pass may get ahead of another. It is counted in steps, so that all ranks agree.
 KEPT_STEPS = 8

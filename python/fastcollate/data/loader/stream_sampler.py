@@ -23,9 +23,9 @@ from fastcollate.data.loader.read_ahead import ReadAhead
 from fastcollate.data.loader.sampler import Sampler
 from fastcollate.data.loader.settings import Settings, StepsAtWorldSize, count_batches, count_steps
 from fastcollate.data.loader.sizes import Sizer
-from fastcollate.data.loader.stream_plan import PlannedWindow
-from fastcollate.data.loader.stream_sharding import (
+from fastcollate.data.loader.stream_plan import (
     LeftOver,
+    PlannedWindow,
     shard,
     steps_of_own_streams,
     steps_of_shared_stream,
