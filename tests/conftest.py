@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+gc.set_threshold(20_000)
 
 settings.register_profile(
     "seeded",
@@ -45,7 +46,6 @@ def pytest_collection_modifyitems(config, items):
 def pytest_collection_finish():
     # The imported libraries have millions of objects, which every full collection would walk.
     gc.freeze()
-    gc.set_threshold(20_000)
 
 
 def pytest_configure(config):

@@ -15,8 +15,11 @@ from tiny import TOKENIZER
 
 def on_two_ranks(work, folder):
     """The results of `work(rank)` in two processes joined by gloo on loopback."""
-    context = multiprocessing.get_context("spawn")
-    ranks = [context.Process(target=_rank, args=(work, rank, folder)) for rank in range(2)]
+    # Each rank is forked from a clean process that has imported these, which saves seconds.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "datasets", "transformers.trainer"])
+    shared = work, folder, dict(os.environ)
+    ranks = [context.Process(target=_rank, args=(rank, *shared)) for rank in range(2)]
     for process in ranks:
         process.start()
     for process in ranks:
@@ -25,10 +28,11 @@ def on_two_ranks(work, folder):
     return [pickle.loads((folder / f"result{rank}").read_bytes()) for rank in range(2)]
 
 
-def _rank(work, rank, folder):
+def _rank(rank, work, folder, environment):
     import torch.distributed as dist
 
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ.clear()
+    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
     timeout = datetime.timedelta(seconds=180)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, 2, rank)
     (folder / f"result{rank}").write_bytes(pickle.dumps(work(rank)))
