@@ -3,6 +3,7 @@
 import pathlib
 import types
 import warnings
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 
 import fastcollate as fc
 from fastcollate import _native
-from reference import HAS_TORCH, needs_torch, shared
+from reference import HAS_TORCH, INSTALLED, needs_torch, shared
 
 PER_TOKEN = ["token_type_ids", "attention_mask", "special_tokens_mask", "labels"]
 INTEGERS = st.sampled_from([0, 1, 1, 1, 7, 30_000, -100])
@@ -70,19 +71,21 @@ def takes_the_fast_path(collator, rows):
 
 
 def compare_both_ways(cases):
-    """`cases` draws rows and a maker of collators. A dozen must take the fast path."""
-    taken = []
+    """`cases` draws rows and `make(framework)`, which makes a collator."""
+    taken = dict.fromkeys(INSTALLED, 0)
 
     @settings(max_examples=400)
     @given(cases)
     def compare(case):
         rows, make = case
-        found, is_fast = outcome(make(), rows)
-        assert outcome(make(), rows, is_allowed=False) == (found, False)
-        taken.append(is_fast)
+        # Drawing a case takes longer than collating it, so each one serves every framework.
+        for framework in INSTALLED:
+            found, is_fast = outcome(make(framework), rows)
+            assert outcome(make(framework), rows, is_allowed=False) == (found, False), framework
+            taken[framework] += is_fast
 
     compare()
-    assert sum(taken) >= 12
+    assert min(taken.values()) >= 12, taken
 
 
 @st.composite
@@ -128,12 +131,14 @@ LAYOUTS = st.sampled_from([None, None, fc.Packed(), fc.Packed(capacity=40, retur
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["WithPadding", "ForTokenClassification", "ForSeq2Seq"])
-def test_a_padding_collator_gives_the_same_either_way(framework, kind):
+def test_a_padding_collator_gives_the_same_either_way(kind):
+    collator = getattr(fc, f"DataCollator{kind}")
+
     @st.composite
     def cases(draw):
         names = draw(st.sampled_from([("input_ids", "attention_mask"), ("input_ids",)]))
         padder = tokenizer(draw(SIDES), draw(st.sampled_from([5, 5, 5, 7, None, 2**31])), names)
-        options = draw(st.sampled_from(OPTIONS)) | {"return_tensors": framework}
+        options = dict(draw(st.sampled_from(OPTIONS)))
         if kind == "WithPadding":
             rows = draw(batches())
         else:
@@ -141,14 +146,14 @@ def test_a_padding_collator_gives_the_same_either_way(framework, kind):
         if kind == "ForSeq2Seq" and draw(st.booleans()):
             for row, labels in zip(rows, [row.get("labels") for row in rows[::-1]], strict=True):
                 row["labels"] = labels
-        return rows, lambda: getattr(fc, f"DataCollator{kind}")(padder, **options)
+        return rows, lambda framework: collator(padder, return_tensors=framework, **options)
 
     compare_both_ways(cases())
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["masked", "causal", "words", "spans", "flattening", "trl"])
-def test_an_objective_gives_the_same_either_way(framework, kind):
+def test_an_objective_gives_the_same_either_way(kind):
     vocabularies = {"left": {}, "right": {}}
 
     @st.composite
@@ -165,12 +170,12 @@ def test_an_objective_gives_the_same_either_way(framework, kind):
         }[kind]
         names = draw(st.sampled_from([PER_TOKEN, ["special_tokens_mask"], ["labels"]]))
 
-        def collate(rows):
+        def collate(framework, rows):
             # Each new collator would otherwise read the whole vocabulary again.
             vars(collator := make())["_cache"] = vocabularies[side]
             return collator(rows, framework)
 
-        return draw(batches(names, [None])), lambda: collate
+        return draw(batches(names, [None])), lambda framework: partial(collate, framework)
 
     if kind in ("words", "spans"):
         pytest.importorskip("transformers")

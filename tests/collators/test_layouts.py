@@ -1,6 +1,6 @@
 """Objective × layout × kind of row: a document gets what it gets alone, or the call is refused."""
 
-from functools import partial
+from functools import cache, partial
 from itertools import chain, pairwise
 
 import numpy as np
@@ -115,6 +115,7 @@ def make(objective, side="right", **options):
     )
 
 
+@cache
 def alone(objective, is_packed):
     found = [unplaced(make(objective)([row]))[0] for row in documents(objective in LABELLED)]
     assert sum(label != -100 for _, labels in found for label in labels) > 5
