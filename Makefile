@@ -53,10 +53,11 @@ endef
 
 # The tests of the integrations, with the oldest version that each extra allows.
 # transformers 4 can't import its Trainer beside Keras 3, unless it is told to leave TensorFlow alone.
+WITH_TF := tests/frameworks/test_batch.py tests/frameworks/test_tensorflow.py
 test-oldest: build-oldest
-	.venv/oldest/bin/python -m pytest -q tests/frameworks/test_tensorflow.py
+	.venv/oldest/bin/python -m pytest -q $(WITH_TF)
 	USE_TF=0 .venv/oldest/bin/python -m pytest -q $(addprefix tests/,$(INTEGRATIONS)) \
-		--ignore tests/frameworks/test_tensorflow.py
+		$(addprefix --ignore=,$(WITH_TF))
 
 test-install: wheel
 	scripts/test-install.sh $(PYTHON) dist/*.whl dist/*.tar.gz git+file://$(CURDIR)

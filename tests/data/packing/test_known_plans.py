@@ -19,7 +19,7 @@ def skewed(rows, longest):
 
 
 def digest(arrays):
-    values = np.concatenate([np.append(len(array), array).astype("<i8") for array in arrays])
+    values = np.concatenate([np.append(len(array), array.astype("<i8")) for array in arrays])
     return hashlib.sha256(values.tobytes()).hexdigest()[:16]
 
 
